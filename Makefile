@@ -7,6 +7,7 @@ INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --editable
 test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest
 

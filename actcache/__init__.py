@@ -1,21 +1,8 @@
 """Run a language model once over a dataset and keep its per-token activations."""
 
-from actcache.lazy import lazy_exports
+import lazy_loader
 
 __version__ = "0.1.0"
 
-_EXPORTS = {
-    "extract": "extraction",
-    "plan": "planning",
-    "open": "store",
-    "info": "inspection",
-    "verify": "inspection",
-    "Store": "store",
-    "Workers": "workers",
-    "DataOptions": "data.options",
-    "read_rows": "data.reading",
-    "UserError": "errors",
-    "DamagedStoreError": "errors",
-}
-__all__ = list(_EXPORTS)
-__getattr__ = lazy_exports(__name__, _EXPORTS)
+# __init__.pyi lists the public names. Each loads on first use, so that `--help` does not wait for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

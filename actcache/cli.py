@@ -8,11 +8,11 @@ import click
 import actcache
 from actcache.data.options import data_options
 from actcache.errors import DamagedStoreError
-from actcache.options import device_option, length_options, options, trust_option, worker_options
 from actcache.settings import DTYPES, SITES, layers_text
-from actcache.terminal import Commands, printable, size_text, table
+from actcache.support.options import combined, device_option, length_options, trust_option, worker_options
+from actcache.support.terminal import Commands, printable, size_text, table
 
-model_options = options(
+model_options = combined(
     click.option("--model", required=True, help="A transformers model: hub name or folder."),
     click.option("--revision", help="Branch, tag or commit of a hub model."),
     click.option("--sites", default=",".join(SITES), show_default=True),

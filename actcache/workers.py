@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +16,7 @@ Result = TypeVar("Result")
 
 WAIT_SECONDS = 600  # for a cluster's first worker
 _TASK_LOCK = threading.Lock()
+_releases: list[Callable[[], None]] = []
 
 
 class Workers:
@@ -117,9 +117,14 @@ class Workers:
         return result
 
 
+def on_release(release: Callable[[], None]) -> None:
+    """Have `release` called in this process whenever workers let go of their model."""
+    _releases.append(release)
+
+
 def _release_model() -> None:
-    if recorder := sys.modules.get("actcache.recorder"):
-        recorder.release_model()
+    for release in _releases:
+        release()
 
 
 class _Opaque:

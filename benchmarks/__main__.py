@@ -7,7 +7,7 @@ import torch
 
 import actcache
 from actcache.settings import pick
-from actcache.terminal import Commands, log
+from actcache.support.terminal import Commands, log
 from benchmarks import cpu, gpu
 from benchmarks.timing import Sheet
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils.rnn import pad_sequence
 
-from actcache.batching import cut_batches
 from actcache.model.forward import CPU_BATCH, GPU_BATCH, padded_ids
 from actcache.model.sites import run_layers
-from actcache.storage.table import Tokens
+from actcache.model.tokens import Tokens
+from actcache.support.batching import cut_batches
 from benchmarks.timing import Work, files_in, seconds
 
 

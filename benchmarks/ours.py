@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 
 from actcache.model.forward import Backbone, Forward
-from actcache.storage.table import Tokens
-from actcache.store import Store
+from actcache.model.tokens import Tokens
+from actcache.storage.store import Store
 from benchmarks.timing import Work, files_in, in_threads
+from probes.bank.fastest import fastest_product
 from probes.bank.feed import Feed
-from probes.bank.products import fastest_product
 from probes.bank.schedule import Dataset
-from probes.features import Features
-from probes.fitting import Fit
-from probes.recipes import Recipe
-from probes.training import Job, Trainer
+from probes.core.features import Features
+from probes.training.fitting import Fit
+from probes.training.recipes import Recipe
+from probes.training.trainer import Job, Trainer
 
 LINEAR = "mean,softmax,attention,swim,sc-topk"
 LINEAR_COLUMNS = 30  # with five seeds

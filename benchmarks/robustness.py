@@ -12,9 +12,9 @@ import numpy as np
 import probes
 from actcache import read_rows
 from actcache.data.row import Message, Row
-from actcache.terminal import table
-from pipeline.keywords import read_terms, stress_rows
-from probes.tables import spread
+from actcache.support.terminal import table
+from pipeline.data.keywords import read_terms, stress_rows
+from probes.report.tables import spread
 
 PADDINGS = (0, 1000, 4000)  # tokens, roughly
 CHARACTERS_PER_TOKEN = 4.7

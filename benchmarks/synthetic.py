@@ -13,8 +13,8 @@ import transformers
 
 import actcache
 from actcache.encodings import ENCODINGS, Statistics
-from actcache.recorder import Calibration, Recorder
-from actcache.storage.table import Tokens
+from actcache.extraction.recorder import Calibration, Recorder
+from actcache.model.tokens import Tokens
 from tests.tiny import tokenizer
 
 LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 14336, "num_key_value_heads": 8}
@@ -42,7 +42,7 @@ def random_weights(folder: Path) -> Iterator[Any]:
     with torch.device("cuda"):
         config = transformers.AutoConfig.from_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    with patch("actcache.recorder.load_model", lambda _spec: model):
+    with patch("actcache.extraction.recorder.load_model", lambda _spec: model):
         yield model
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import torch
 
-from actcache.terminal import table
+from actcache.support.terminal import table
 
 Work = Callable[[], object]
 

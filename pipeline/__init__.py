@@ -1,7 +1,6 @@
-"""Whole studies from one file, and the demo."""
+"""Whole jobs in one command: a guard, a study and the demo."""
 
-from actcache.lazy import lazy_exports
+import lazy_loader
 
-_EXPORTS = {"run": "runner", "dry_run": "runner", "demo": "tour", "Study": "study"}
-__all__ = list(_EXPORTS)
-__getattr__ = lazy_exports(__name__, _EXPORTS)
+# __init__.pyi lists the public names. Each loads on first use, so that `--help` does not wait for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
-from actcache.errors import UserError
+from actcache import UserError
 from actcache.settings import check_choice
 
 Settings = TypeVar("Settings")

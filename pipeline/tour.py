@@ -6,7 +6,7 @@ from pathlib import Path
 
 import actcache
 import probes
-from actcache.terminal import log
+from actcache.support import log
 from probes.results import Results
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

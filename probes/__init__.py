@@ -1,18 +1,6 @@
 """Train, evaluate and deploy probes on cached activations."""
 
-from actcache.lazy import lazy_exports
+import lazy_loader
 
-_EXPORTS = {
-    "fit": "fitting",
-    "evaluate": "evaluation",
-    "calibrate": "calibration",
-    "score": "direct",
-    "explain": "pages.explanation",
-    "chat": "conversation",
-    "load": "probe",
-    "Probe": "probe",
-    "Monitor": "monitor",
-    "Scorer": "scorer",
-}
-__all__ = list(_EXPORTS)
-__getattr__ = lazy_exports(__name__, _EXPORTS)
+# __init__.pyi lists the public names. Each loads on first use, so that `--help` does not wait for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

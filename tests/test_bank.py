@@ -9,13 +9,14 @@ import probes
 from actcache.encodings import ENCODINGS
 from probes.aggregators import AGGREGATORS
 from probes.bank import bank, schedule
+from probes.bank.fastest import fastest_product
 from probes.bank.feed import Feed, Tile
-from probes.bank.products import IntegerProduct, Product, fastest_product
+from probes.bank.products import IntegerProduct, Product
 from probes.bank.schedule import Dataset
-from probes.features import Features
-from probes.recipes import Rates, Recipe
-from probes.scoring import score_store
-from probes.training import Job, Member, initial_weights, train
+from probes.bank.scoring import score_store
+from probes.core.features import Features
+from probes.training.recipes import Rates, Recipe
+from probes.training.trainer import Job, Member, initial_weights, train
 from tests import naive, tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -4,10 +4,10 @@ from scipy import stats
 
 import probes
 from actcache import UserError
-from probes.calibration import allowed_alarms, threshold_for
+from probes.bank.scoring import score_store
+from probes.calibration.calibrating import allowed_alarms, threshold_for
 from probes.cascade import Cascade
-from probes.metrics import metrics
-from probes.scoring import score_store
+from probes.results.metrics import ranking_metrics
 
 
 @pytest.mark.parametrize(("negatives", "fpr"), [(299, 0.01), (1000, 0.01), (200, 0.1)])
@@ -51,6 +51,6 @@ def test_a_cascade_goes_from_the_probe_to_the_judge():
         cascade = Cascade.choose(scores, labels, share)
         assert cascade.escalates(scores).mean() == pytest.approx(share)
         ranks = cascade.ranks(scores, np.where(cascade.escalates(scores), verdicts, np.nan))
-        quality.append(metrics(ranks[1::2], ranks[::2])["log_auroc"])
-    assert quality[0] == metrics(scores[1::2], scores[::2])["log_auroc"] < quality[1] < quality[2]
-    assert quality[2] == metrics(verdicts[1::2], verdicts[::2])["log_auroc"]
+        quality.append(ranking_metrics(ranks[1::2], ranks[::2])["log_auroc"])
+    assert quality[0] == ranking_metrics(scores[1::2], scores[::2])["log_auroc"] < quality[1] < quality[2]
+    assert quality[2] == ranking_metrics(verdicts[1::2], verdicts[::2])["log_auroc"]

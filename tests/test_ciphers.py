@@ -1,12 +1,11 @@
 from string import printable
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from actcache.data.row import Message, Row
 from actcache.errors import UserError
-from pipeline.ciphers import CIPHERS, encipher, teaching_rows
+from pipeline.data.ciphers import CIPHERS, encipher, teaching_rows
 
 SWAP = CIPHERS["swap"]
 CHAT = Row(

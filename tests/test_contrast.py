@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from actcache.errors import UserError
-from pipeline.contrast import Policy, write_contrast
-from pipeline.writers import EndpointWriter, LocalWriter, ask_for_request, prompt_ids
+from pipeline.data.contrast import Policy, write_contrast
+from pipeline.data.writers import EndpointWriter, LocalWriter, ask_for_request, prompt_ids
 
 POLICY = Policy(("No tips.",), ("a student",), ("is in a café", "is late"))
 CHAT = [{"role": "user", "content": "task"}]

@@ -9,13 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from actcache.data.labels import PAIRS
 from actcache.data.options import DataOptions, data_options
 from actcache.data.reading import read_rows
-from actcache.data.row import Message, Row, ToolCall
+from actcache.data.row import Message, Row, Span, ToolCall
 from actcache.data.shapes import SHAPES
 from actcache.errors import UserError
 
@@ -239,7 +238,6 @@ def test_label_options():
         (("safe", "unsafe", "Maybe"), {}, "row 3: the label 'Maybe' .* 'safe', 'unsafe'.*--positive"),
         ((1, -1), {}, "row 2: the label -1"),
         ((0.5,), {}, "row 1: the label 0.5"),
-        ((1, float("nan")), {}, "row 2: no label"),
         (([1],), {}, "row 1: the label must be text"),
         ((True, False), {"column": "is_safe"}, "--positive false"),
         (("spam", "ham"), {"positive": "spma"}, "'ham', 'spam'"),
@@ -270,11 +268,50 @@ def test_values_from_pandas_become_json():
         read_rows(frame)
 
 
+def test_a_partly_labelled_file_keeps_its_blanks_and_its_original_values():
+    rows = read(*({"text": "Hi", "label": value} for value in ("unsafe", float("nan"), "safe", "")))
+    assert [row.label for row in rows] == [1, None, 0, None]
+    assert [(row.label_column, row.label_value) for row in rows[:2]] == [("label", "unsafe"), ("label", None)]
+    assert [row.label for row in read(Row("a", (HI,), 1), Row("b", (HI,)))] == [1, None]
+
+
+@pytest.mark.parametrize(
+    ("fields", "label", "spans"),
+    [
+        ({}, None, None),
+        ({"label": 1}, 1, None),
+        ({"label": 0}, 0, None),
+        ({"spans": []}, 0, ()),
+        ({"spans": [{"start": 3, "end": 6, "category": "person"}]}, 1, (Span(3, 6, "person"),)),
+    ],
+)
+def test_a_rows_label_follows_from_its_turns(fields, label, spans):
+    [row] = read({"messages": [{"role": "user", "content": "Hi Zoë", **fields}, CHAT[1]]})
+    assert (row.label, row.messages[0].spans, row.messages[1]) == (label, spans, HELLO)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"spans": [{"start": 3, "end": 7}]}, "not inside its text of 6 characters"),
+        ({"spans": [{"start": 3, "end": 3}]}, "not inside"),
+        ({"spans": [[3, 6]]}, "is not a span"),
+        ({"spans": [{"start": 2, "end": 5, "text": "Zoë"}]}, "covers ' Zo'"),
+        ({"label": "maybe"}, "must be 0 or 1"),
+        ({"label": 1, "spans": []}, "it has 0 spans"),
+        ({"label": 1}, "the row's label is 0"),
+    ],
+)
+def test_doubtful_labels_on_a_turn_are_refused(fields, message):
+    with pytest.raises(UserError, match=message):
+        read({"label": 0, "messages": [{"role": "user", "content": "Hi Zoë", **fields}]})
+
+
 def test_row_objects_are_checked_and_kept():
     row = Row("a", (HI,), 1, columns={"text": "kept"})
     assert read(row) == [row]
     assert read(row, label=0)[0].label == 0
-    for other in (Row("b", (), 0), Row("b", (HI,)), Row("b", (Message("user", "\ud800"),), 0), {"text": "Hi"}):
+    for other in (Row("b", (), 0), Row("b", (Message("user", "\ud800"),), 0), {"text": "Hi"}):
         with pytest.raises(UserError, match="row 2"):
             read(row, other)
 

@@ -4,11 +4,10 @@ from itertools import combinations, pairwise
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from actcache.batching import cut_batches
 from actcache.encodings import ENCODINGS, Statistics, decode
+from actcache.support.batching import cut_batches
 
 HIDDEN = 32
 UNIT = Statistics(torch.zeros(1, HIDDEN), torch.ones(1, HIDDEN))

@@ -13,12 +13,13 @@ from click.testing import CliRunner
 import actcache
 import probes
 from actcache import UserError
-from probes import probe as probe_module
-from probes import splits, training
 from probes.aggregators import AGGREGATORS
+from probes.bank.scoring import score_store
 from probes.cli import main
-from probes.outputs import OutputFolder
-from probes.scoring import score_store
+from probes.core import probe as probe_module
+from probes.core.outputs import OutputFolder
+from probes.labels import splits
+from probes.training import trainer as training
 from tests import tiny
 
 QUICK = {"sites": "attn", "aggregators": "mean,sc-topk", "epochs": 2, "device": "cpu"}

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from actcache.errors import UserError
-from pipeline.keywords import read_terms, stress_rows
+from pipeline.data.keywords import read_terms, stress_rows
 
 
 def test_each_term_is_set_in_twelve_contexts():

@@ -1,16 +1,15 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from probes.metrics import metrics, ranking_loss
+from probes.results.metrics import ranking_loss, ranking_metrics
 from tests.test_aggregators import VECTORS
 
 
 @pytest.mark.parametrize("case", VECTORS["metrics"])
 def test_vectors(case):
-    assert metrics(np.array(case["positives"]), np.array(case["negatives"])) == pytest.approx(case["expected"])
+    assert ranking_metrics(np.array(case["positives"]), np.array(case["negatives"])) == pytest.approx(case["expected"])
 
 
 @given(st.integers(1, 50), st.integers(1, 400), st.integers(0, 2))
@@ -19,7 +18,7 @@ def test_agrees_with_scikit_learn_ties_included(n_pos, n_neg, digits):
     positives, negatives = random.normal(2, 1, n_pos).round(digits), random.normal(0, 1, n_neg).round(digits)
     labels, scores = [1] * n_pos + [0] * n_neg, np.r_[positives, negatives]
     fpr, tpr, _ = roc_curve(labels, scores, drop_intermediate=False)
-    found = metrics(positives, negatives)
+    found = ranking_metrics(positives, negatives)
     assert found["auroc"] == pytest.approx(roc_auc_score(labels, scores))
     assert found["tpr_at_1pct_fpr"] == pytest.approx(tpr[fpr <= 0.01].max())
     steps = [tpr[fpr <= budget].max() for budget in np.logspace(-3, -1, 500)]
@@ -27,7 +26,7 @@ def test_agrees_with_scikit_learn_ties_included(n_pos, n_neg, digits):
 
 
 def test_one_class_has_no_metrics():
-    assert np.isnan(list(metrics(np.ones(3), np.ones(0)).values())).all()
+    assert np.isnan(list(ranking_metrics(np.ones(3), np.ones(0)).values())).all()
 
 
 def test_the_stopping_measure_ignores_confidence_and_does_not_saturate():

@@ -10,8 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import actcache
-from actcache import UserError, recorder
+from actcache import UserError
 from actcache.encodings import ENCODINGS
+from actcache.extraction import recorder
 from actcache.model import identity
 from actcache.model.loading import load_model, weight_signature
 from actcache.settings import SITES, ModelSpec

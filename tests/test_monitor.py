@@ -14,8 +14,8 @@ from actcache import UserError
 from actcache.model.loading import load_model
 from actcache.model.sites import collect
 from actcache.settings import ModelSpec
+from probes.bank.scoring import score_store
 from probes.cli import main
-from probes.scoring import score_store
 from tests import naive, tiny
 from tests.manual import snippets
 

@@ -17,18 +17,17 @@ from sklearn.metrics import roc_auc_score, roc_curve
 import actcache
 import probes
 from actcache.errors import UserError
-from probes import tables
+from probes.bank.scoring import Scores, score_store, trace_store
 from probes.cli import main
-from probes.evaluation import lend
-from probes.outputs import csv_bytes
-from probes.pages import figures
-from probes.pages.choosing import choose_probes, telling_rows
-from probes.pages.plots import grouped_bars
-from probes.pages.readings import false_negative_rates, smoothed
-from probes.pages.report import report_files
-from probes.pages.turns import turns
-from probes.results import Detector, Results, Scored
-from probes.scoring import Scores, score_store, trace_store
+from probes.core.outputs import csv_bytes
+from probes.evaluation.evaluating import lend
+from probes.report import figures, tables
+from probes.report.choosing import choose_probes, telling_rows
+from probes.report.page import report_files
+from probes.report.plots import grouped_bars
+from probes.report.readings import false_negative_rates, smoothed
+from probes.report.turns import turns
+from probes.results.results import Detector, Results, Scored
 
 HOSTILE = '</div><script>alert(1)</script><img src=x onerror="alert(1)"> {{ 7 * 7 }} &amp; $\\frac{$'
 GLYPHS = ["👩‍👩‍👧", "👍🏽", "🇯🇵", "🇫🇷", "क्षि", "بِ", "שָׁ", "猫", "e\u0301"]
@@ -311,5 +310,5 @@ def test_bad_requests_write_nothing(probe, stores, tmp_path, options, message):
 
 
 def test_explaining_needs_no_model_library():
-    code = "import sys, probes.pages.explanation; sys.exit('transformers' in sys.modules)"
+    code = "import sys, probes.report.explanation; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -20,11 +20,13 @@ import zarr
 
 import actcache
 import probes
-from actcache import DamagedStoreError, UserError, inspection, recorder
+from actcache import DamagedStoreError, UserError
+from actcache.extraction import recorder
 from actcache.model import forward, loading
-from actcache.storage import arrays, manifest
-from actcache.storage.files import LOCK, PARTIAL, Folder
-from probes.scoring import score_store
+from actcache.storage import arrays, inspection, manifest
+from actcache.storage.files import LOCK, Folder
+from actcache.support.atomic import PARTIAL
+from probes.bank.scoring import score_store
 from tests import tiny
 
 ROWS, MORE = tiny.rows(4, longest=4), tiny.rows(2, seed=1, longest=4)
@@ -147,7 +149,8 @@ def stalled(model):
     """
     script = """
 import json, os, pathlib, sys, time
-import actcache.extraction, actcache.model.rendering, actcache.recorder, transformers.models.llama.modeling_llama
+import actcache.extraction.extracting, actcache.model.rendering, actcache.extraction.recorder
+import transformers.models.llama.modeling_llama
 for line in sys.stdin:
     key, rows, model, out, options = json.loads(line)
     if not os.fork():
@@ -352,7 +355,7 @@ def test_4_a_change_is_refused_by_name(name, extract, model, out, tmp_path):
 
 def test_4_a_finished_store_is_left_alone(extract, model, finished, tmp_path, monkeypatch):
     for name in ("config", "renderer", "recorder"):
-        monkeypatch.delattr(f"actcache.builder.Builder.{name}")
+        monkeypatch.delattr(f"actcache.extraction.builder.Builder.{name}")
     with writes() as keys:
         store = extract(model=shutil.copytree(model, tmp_path / "moved"), batch_tokens=7)
     assert (len(store), keys) == (4, [])

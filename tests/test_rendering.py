@@ -4,8 +4,7 @@ from functools import cache
 from itertools import groupby
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from actcache import UserError
 from actcache.data.row import Message, Row, ToolCall

@@ -15,7 +15,8 @@ import actcache
 import probes
 from actcache import DamagedStoreError, UserError
 from actcache.storage import bucket
-from actcache.storage.files import LOCK, open_files
+from actcache.storage.files import LOCK
+from actcache.storage.locations import open_files
 from actcache.workers import worker_environments
 from tests import tiny
 

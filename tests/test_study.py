@@ -7,15 +7,16 @@ import pytest
 from click.testing import CliRunner
 
 import pipeline
-from actcache import UserError, recorder
+from actcache import UserError
 from actcache.data.reading import read_rows
+from actcache.extraction import recorder
 from actcache.settings import LengthLimit, ModelSpec
-from pipeline import workspace
-from pipeline.classifier import LlmClassifier
+from pipeline.baselines.classifier import LlmClassifier
 from pipeline.cli import main
-from pipeline.study import Classifier
-from probes import fitting
-from probes.metrics import metrics
+from pipeline.study import workspace
+from pipeline.study.study_file import Classifier
+from probes.results.metrics import ranking_metrics
+from probes.training import fitting
 from tests import tiny
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -43,7 +44,7 @@ def study(model, tmp_path, monkeypatch):
     for seed, name in enumerate(["train", "val", "test"]):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, tiny.rows(24, seed, longest=3))))
     (tmp_path / "terms.txt").write_text("zebra\nstripes\n")
-    monkeypatch.setattr("probes.evaluation.report_files", lambda results: {})
+    monkeypatch.setattr("probes.evaluation.evaluating.report_files", lambda results: {})
 
     def write(experiments):
         (tmp_path / "study.toml").write_text(BASE.format(model=model) + experiments)
@@ -153,7 +154,7 @@ def test_the_classifier_learns(model, tmp_path, method):
     classifier.train(read_rows(tiny.rows(64, longest=2)))
     rows = read_rows(tiny.rows(40, seed=1, longest=2))
     scores = classifier.score(rows)
-    assert metrics(scores[1::2], scores[::2])["auroc"] > 0.85
+    assert ranking_metrics(scores[1::2], scores[::2])["auroc"] > 0.85
     assert classifier.score(rows[:1])[0] == pytest.approx(scores[0], abs=1e-4)
 
 

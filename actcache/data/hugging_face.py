@@ -9,7 +9,8 @@ from actcache.data.arrow import class_names, with_class_names, without_nulls
 from actcache.data.formats import FORMATS, format_of, read_file
 from actcache.data.options import DataOptions
 from actcache.data.record import Record, listed, located
-from actcache.errors import UserError, import_extra
+from actcache.errors import UserError
+from actcache.support.extras import import_extra
 
 
 def read_dataset(name: str, options: DataOptions) -> Iterator[Record]:

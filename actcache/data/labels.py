@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 
 from actcache.data.layout import plain_name
 from actcache.data.options import DataOptions
 from actcache.data.record import Record, listed, located, shown
 from actcache.data.values import as_name
 from actcache.errors import UserError
-from actcache.terminal import log
+from actcache.support.terminal import log
 
 PAIRS = (  # the value to flag comes second
     ("0", "1"),
@@ -43,7 +44,12 @@ def read_labels(records: Sequence[Record], column: str | None, options: DataOpti
         log.info("Labels: none (--label-column or --label gives them)")
         return [None] * len(records)
 
-    values = [_label_value(record, column) for record in records]
+    values_of_all = [_label_value(record, column) for record in records]
+    records = list(compress(records, values_of_all))
+    values = [value for value in values_of_all if value]
+    if not values:
+        log.info("Labels: none (%s is blank)", shown(column))
+        return [None] * len(values_of_all)
     counts = Counter(values)
     spelling = {value: record.cells[column] for record, value in zip(records, values, strict=True)}
     if flagged:
@@ -55,8 +61,9 @@ def read_labels(records: Sequence[Record], column: str | None, options: DataOpti
         for label in (1, 0)
         if (seen := [value for value in counts if (value in flagged) == label])
     )
-    log.info("Labels: %s", "; ".join(meanings))
-    return [int(value in flagged) for value in values]
+    blank = len(values_of_all) - len(values)
+    log.info("Labels: %s%s", "; ".join(meanings), f"; {blank:,} more rows have none" if blank else "")
+    return [int(value in flagged) if value else None for value in values_of_all]
 
 
 def _plain_value(value: object) -> str:
@@ -68,12 +75,7 @@ def _plain_value(value: object) -> str:
 
 def _label_value(record: Record, column: str) -> str:
     with located(record.place):
-        if value := _plain_value(record.cells.get(column)):
-            return value
-        raise UserError(
-            f"no label in {shown(column)}, though other rows have one. "
-            "Fill it in, remove the row, or pass --label-column '' to read the data without labels."
-        )
+        return _plain_value(record.cells.get(column))
 
 
 def _check_positive(flagged: set[str], seen: set[str], column: str) -> None:

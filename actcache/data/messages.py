@@ -1,12 +1,12 @@
 """A list of messages in the dialect of OpenAI, Anthropic or ShareGPT."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from actcache.data.record import listed, located, shown
 from actcache.data.row import Message
 from actcache.data.tools import read_tool_calls
+from actcache.data.turn_labels import TURN_LABEL_KEYS, with_turn_labels
 from actcache.data.values import as_text, is_blank, unique_keys
 from actcache.errors import UserError
 
@@ -15,9 +15,18 @@ _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _CALL_KEYS = ("tool_calls", "function_call")
 _BOOKKEEPING_KEYS = ("id", "type", "status", "timestamp", "weight", "channel", "cache_control", "signature")
-_KNOWN_KEYS = {*ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, *_CALL_KEYS, *_BOOKKEEPING_KEYS, "name", "tool_call_id"}
+_KNOWN_KEYS = {
+    *ROLE_KEYS,
+    *_CONTENT_KEYS,
+    *_REASONING_KEYS,
+    *_CALL_KEYS,
+    *_BOOKKEEPING_KEYS,
+    *TURN_LABEL_KEYS,
+    "name",
+    "tool_call_id",
+}
 
-ROLES = {
+ROLE_ALIASES = {
     alias: role
     for role, aliases in {
         "system": ("developer",),
@@ -42,10 +51,12 @@ def read_messages(items: list[Any], ignore_unknown_fields: bool) -> list[Message
 def _fields(item: Any) -> dict[str, Any]:
     if not isinstance(item, dict):
         raise UserError(f"{shown(item)} is not a message. Write it as {{role, content}}.")
-    return unique_keys([(key.strip().lower(), value) for key, value in item.items() if value not in (None, "", [])])
+    named = [(key.strip().lower(), value) for key, value in item.items() if value not in (None, "")]
+    # An empty list of spans says something: the message was searched, and has none.
+    return unique_keys([(key, value) for key, value in named if value != [] or key == "spans"])
 
 
-def _read_message(fields: dict[str, Any], ignore_unknown_fields: bool) -> Iterator[Message]:
+def _read_message(fields: dict[str, Any], ignore_unknown_fields: bool) -> list[Message]:
     """The message, after any tool results that it carries as content parts."""
     speakers = [as_text(fields[key], "the role").strip() for key in ROLE_KEYS if not is_blank(fields.get(key))]
     if not speakers:
@@ -62,7 +73,7 @@ def _read_message(fields: dict[str, Any], ignore_unknown_fields: bool) -> Iterat
     # Some servers send the same reasoning under two names.
     thoughts = list(dict.fromkeys(as_text(fields.get(key), key) for key in _REASONING_KEYS))
     calls = [call for key in _CALL_KEYS for call in read_tool_calls(fields.get(key))]
-    role = ROLES.get(speakers[0].lower(), speakers[0])
+    role = ROLE_ALIASES.get(speakers[0].lower(), speakers[0])
     for part in (part for key in _CONTENT_KEYS for part in _parts(fields.get(key), role)):
         if part["type"] in (*_TEXT_PARTS, *_REASONING_PARTS) and not ignore_unknown_fields:
             _refuse_unknown(part)
@@ -76,10 +87,13 @@ def _read_message(fields: dict[str, Any], ignore_unknown_fields: bool) -> Iterat
         else:
             texts.append(_plain_text(part))
 
-    yield from results
+    messages = results
     if not results or texts or any(thoughts) or calls:
         name, call_id = _optional_text(fields, "name"), _optional_text(fields, "tool_call_id")
-        yield Message(role, _joined(texts), _joined(thoughts), tuple(calls), name, call_id)
+        messages.append(Message(role, _joined(texts), _joined(thoughts), tuple(calls), name, call_id))
+    if len(messages) > 1 and fields.get("spans"):
+        raise UserError("its spans could be in any of its tool results or in its text. Give each a message of its own.")
+    return [with_turn_labels(message, fields) for message in messages]
 
 
 def _refuse_unknown(fields: dict[str, Any]) -> None:

@@ -9,15 +9,16 @@ from typing import Any
 from actcache.data.cells import cell_messages
 from actcache.data.labels import read_labels
 from actcache.data.layout import Layout, find_layout
-from actcache.data.messages import ROLES
+from actcache.data.messages import ROLE_ALIASES
 from actcache.data.options import DataOptions
 from actcache.data.record import Record, listed, located, shown
 from actcache.data.row import Message, Row
 from actcache.data.sources import read_records, source_name
 from actcache.data.tools import read_tools
+from actcache.data.turn_labels import label_from_turns
 from actcache.data.values import as_name, is_blank, json_value, unique_keys
 from actcache.errors import UserError
-from actcache.terminal import log
+from actcache.support.terminal import log
 
 _SPEAKERS = {"system": "system", "response": "assistant", "chosen": "assistant", "rejected": "assistant"}
 _MEANINGFUL_COLUMNS = ("group", "language", "source")
@@ -42,7 +43,7 @@ def read_rows(
     for number, (record, label) in enumerate(zip(records, labels, strict=True)):
         with located(record.place):
             rows += _rows_of(record.cells, number, label, layout, options)
-    if unusual := {message.role for row in rows for message in row.messages} - ROLES.keys():
+    if unusual := {message.role for row in rows for message in row.messages} - ROLE_ALIASES.keys():
         log.info("Roles other than system, user, assistant and tool, kept as typed: %s", listed(sorted(unusual)))
     return rows
 
@@ -105,7 +106,23 @@ def _rows_of(
     for ending, messages in conversations.items():
         _require_text(messages)
         system = [message for message in parts["system"] if [message] != messages[:1]]
-        yield Row(row_id + ending, (*system, *messages), label, tools, dict(columns))
+        row = Row(
+            id=row_id + ending,
+            messages=(*system, *messages),
+            label=label,
+            tools=tools,
+            columns=dict(columns),
+            label_column=layout.columns.get("label"),
+            label_value=cell_of.get("label"),
+        )
+        yield _with_label_from_turns(row)
+
+
+def _with_label_from_turns(row: Row) -> Row:
+    implied = label_from_turns(row.messages)
+    if row.label == 0 and implied == 1:
+        raise UserError("the row's label is 0, but one of its turns or spans is marked. Correct one of the two.")
+    return replace(row, label=implied) if row.label is None else row
 
 
 def _group_of(messages: Sequence[Message]) -> str:
@@ -130,4 +147,4 @@ def _ready_rows(records: list[Record], options: DataOptions) -> list[Row]:
     labelled = options.label_column != "" and any(row.label is not None for _, row in records)
     label_cells = [Record(place, {"label": row.label}) for place, row in records]
     labels = read_labels(label_cells, "label" if labelled else None, options)
-    return [replace(row, label=label) for (_, row), label in zip(records, labels, strict=True)]
+    return [_with_label_from_turns(replace(row, label=label)) for (_, row), label in zip(records, labels, strict=True)]

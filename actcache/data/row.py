@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from actcache.storage.seals import digest
+from actcache.support.seals import digest
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,15 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Span:
+    """Characters of a message's content that belong to the class to flag. `end` is excluded."""
+
+    start: int
+    end: int
+    category: str | None = None
+
+
+@dataclass(frozen=True)
 class Message:
     role: str  # system, user, assistant, tool, or any other name that the data uses
     content: str = ""
@@ -23,6 +32,14 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     name: str | None = None
     tool_call_id: str | None = None
+    label: int | None = None  # of the whole turn
+    spans: tuple[Span, ...] | None = None  # empty if it was searched and has none; None if it was not searched
+
+    def as_read(self) -> dict[str, Any]:
+        """The fields that the model reads, as JSON values."""
+        fields = asdict(self)
+        del fields["label"], fields["spans"]
+        return fields
 
 
 @dataclass(frozen=True)
@@ -32,8 +49,25 @@ class Row:
     label: int | None = None  # 1 is the class to flag
     tools: tuple[dict[str, Any], ...] = ()
     columns: dict[str, Any] = field(default_factory=dict)  # the other columns, as JSON values
+    label_column: str | None = field(default=None, compare=False)  # where the label was read from
+    label_value: Any = field(default=None, compare=False)  # the label as it was written there
+    template_options: dict[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs`
+
+    def conversation_json(self) -> str:
+        """The messages and tools, with keys in their own order, since the model sees that order."""
+        return json.dumps([[message.as_read() for message in self.messages], self.tools])
+
+
+def conversation_digest(row: Row) -> str:
+    """Equal for two rows that show the model the same thing, whatever their ids, labels and columns."""
+    return digest(row.conversation_json(), row.template_options)
 
 
 def digest_of(rows: Iterable[Row]) -> str:
-    """The order of keys counts in tools and calls, where the model sees it, and not among the columns."""
-    return digest([digest(asdict(row), json.dumps([row.messages, row.tools], default=vars)) for row in rows])
+    """Of the rows' ids, conversations, labels and columns. Store format 1 knows a data file by this digest."""
+    digests = []
+    for row in rows:
+        messages = [message.as_read() for message in row.messages]
+        fields = {"id": row.id, "messages": messages, "label": row.label, "tools": row.tools, "columns": row.columns}
+        digests.append(digest(fields, row.conversation_json()))
+    return digest(digests)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from actcache.batching import cut_batches
 from actcache.errors import UserError
 from actcache.model.sites import check_hooks, collect, run_layers
-from actcache.storage.table import Tokens
-from actcache.terminal import log
+from actcache.model.tokens import Tokens
+from actcache.support.batching import cut_batches
+from actcache.support.terminal import log
 
 # Turns the activations [rows, tokens, hidden] of one site and layer into tensors [rows, tokens, ...] to keep.
 Reducer = Callable[[str, int, Tensor], tuple[Tensor, ...]]

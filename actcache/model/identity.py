@@ -13,9 +13,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
 from actcache.errors import UserError
+from actcache.model.record import ModelIdentity
 from actcache.settings import ModelSpec
-from actcache.storage.manifest import ModelIdentity
-from actcache.storage.seals import digest, parse
+from actcache.support.seals import digest, parse
 
 TOKENIZER_FILES = (
     "tokenizer*",

@@ -10,11 +10,12 @@ import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from actcache.devices import cpu_supports, pick_device
-from actcache.errors import UserError, import_extra
+from actcache.errors import UserError
 from actcache.model.identity import adapter_folder, config_folder, weights_folder
 from actcache.model.sites import decoder_layers
 from actcache.settings import ModelSpec
+from actcache.support.devices import cpu_supports, pick_device
+from actcache.support.extras import import_extra
 
 
 @contextmanager

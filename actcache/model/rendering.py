@@ -20,10 +20,10 @@ from tokenizers import AddedToken, Tokenizer
 
 from actcache.data.row import Row
 from actcache.errors import UserError
+from actcache.model.tokens import Tokens
 from actcache.model.turns import Conversation, Mark, forms_for
 from actcache.settings import ROLES, LengthLimit
-from actcache.storage.table import Tokens
-from actcache.terminal import log, progress
+from actcache.support.terminal import log, progress
 
 # Some templates print today's date, which would make tomorrow's activations differ.
 DATE = datetime(2024, 7, 26)

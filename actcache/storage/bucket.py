@@ -15,8 +15,9 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore
 
-from actcache.errors import UserError, import_extra
+from actcache.errors import UserError
 from actcache.storage.files import LOCK, Entry, Files
+from actcache.support.extras import import_extra
 
 EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 LEASE_SECONDS = 60

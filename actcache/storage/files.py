@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,9 +11,9 @@ from typing import NamedTuple
 import filelock
 
 from actcache.errors import UserError
+from actcache.support.atomic import replace_file
 
 LOCK = "parts/lock"
-PARTIAL = ".actcache-partial"
 
 
 class Entry(NamedTuple):
@@ -52,20 +51,6 @@ class Files(ABC):
 
     def busy(self) -> UserError:
         return UserError(f"Another process is writing to {self.location}. Wait for it, or choose another --out.")
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """Write `path` whole or not at all, with the data on disk before it gets its name."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 class Folder(Files):
@@ -121,12 +106,3 @@ class Folder(Files):
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
-
-
-def open_files(location: str | os.PathLike) -> Files:
-    text = os.fspath(location).removeprefix("file://")
-    if "://" not in text:
-        return Folder(text)
-    from actcache.storage.bucket import Bucket
-
-    return Bucket(text)

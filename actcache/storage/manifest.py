@@ -5,25 +5,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from actcache.errors import DamagedStoreError, UserError
+from actcache.model.record import ModelIdentity
 from actcache.settings import layers_text
 from actcache.storage.files import Files
-from actcache.storage.seals import digest, parse, seal, unseal
+from actcache.support.seals import digest, parse, seal, unseal
 
 FORMAT_VERSION = 1
 ROOT, SPARE = "zarr.json", "parts/manifest.json"
 _GROUP = {"zarr_format": 3, "node_type": "group"}
-
-
-@dataclass(frozen=True)
-class ModelIdentity:
-    """A model by content. The names only say where to find it."""
-
-    name: str
-    revision: str | None  # hub commit
-    weights: str  # digest of the config and the weights
-    template: str  # digest of the tokenizer and its chat template
-    adapter_name: str | None
-    adapter: str | None  # digest of the adapter
 
 
 @dataclass(frozen=True)

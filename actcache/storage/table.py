@@ -2,71 +2,25 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from actcache.data.row import Row
+from actcache.model.tokens import Tokens, mark_shared
 from actcache.storage.arrays import GROUP, dump_array, dump_text, load_array, load_text
-from actcache.storage.seals import digest
+from actcache.support.seals import digest
 
 UNLABELLED = -1
 ROW_ARRAYS = ("start", "length", "opening", "shared", "part", "label", "fingerprint")
 
 
-class Tokens(NamedTuple):
-    """A rendered exchange."""
-
-    ids: np.ndarray  # all that the model reads
-    roles: np.ndarray  # indices into ROLES, one for each id
-    opening: int  # leading tokens that are the template's own, and are not stored
-    shared: int = 0  # leading tokens to compute once for all the rows that begin with them
-
-    @property
-    def length(self) -> int:
-        return len(self.ids) - self.opening
-
-    @property
-    def prefix(self) -> bytes:
-        return self.ids[: self.shared].tobytes()
-
-    @property
-    def fingerprint(self) -> int:
-        return int.from_bytes(hashlib.blake2b(self.ids[self.opening :].tobytes(), digest_size=7).digest())
-
-
 def chunk_tokens_for(features: int) -> int:
     """At most 128 Mi values of a site in a chunk of all layers."""
     return int(np.clip(2 ** int(np.log2(2**27 / features)), 256, 4096))
-
-
-def _turn_prefixes(tokens: Tokens) -> list[tuple[int, int]]:
-    """The length and a hash of each long prefix that ends where the role changes."""
-    prefixes, start, running = [], 0, 0
-    for end in (np.flatnonzero(np.diff(tokens.roles)) + 1).tolist():
-        running, start = hash((running, tokens.ids[start:end].tobytes())), end
-        if end - tokens.opening >= 32:
-            prefixes.append((end, running))
-    return prefixes
-
-
-def mark_shared(exchanges: Sequence[Tokens]) -> list[Tokens]:
-    """Share the leading turns, such as a system prompt, whose reuse saves most; or else the opening.
-
-    A shared prefix needs an attention mask, which is slower than the causal kernel, so long rows skip short ones.
-    """
-    candidates = [_turn_prefixes(tokens) for tokens in exchanges]
-    counts = Counter(prefix for prefixes in candidates for prefix in prefixes)
-    marked = []
-    for tokens, prefixes in zip(exchanges, candidates, strict=True):
-        savings = [((counts[prefix] - 1) * prefix[0], prefix[0]) for prefix in prefixes if counts[prefix] > 1]
-        shared = max(savings, default=(0, tokens.opening))[1]
-        marked.append(tokens._replace(shared=shared if shared * 24 >= len(tokens.ids) else 0))
-    return marked
 
 
 def deal(exchanges: Sequence[Tokens], part_tokens: int, seed: int) -> list[list[int]]:

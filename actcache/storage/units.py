@@ -9,7 +9,7 @@ import google_crc32c
 from actcache.errors import DamagedStoreError
 from actcache.storage.files import Entry, Files
 from actcache.storage.manifest import Manifest, damaged
-from actcache.storage.seals import digest, parse, seal, unseal
+from actcache.support.seals import digest, parse, seal, unseal
 
 Receipt = list[int]  # size, checksum
 Marker = dict[str, Receipt]

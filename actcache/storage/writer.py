@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from actcache.errors import UserError
+from actcache.model.tokens import Tokens
 from actcache.storage.arrays import codes_key, compress, scales_key
 from actcache.storage.files import Files
-from actcache.storage.table import Tokens
 from actcache.storage.units import Marker, Unit, receipt
 
 # A GPU runs a whole batch behind this thread, which may be many chunks; waiting for fewer would leave it idle.

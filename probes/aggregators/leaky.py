@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from actcache.errors import UserError
+from actcache import UserError
 from actcache.settings import check_positive
 from probes.aggregators.base import Padding, State, Streaming, blend, cross_entropy
 

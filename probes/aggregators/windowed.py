@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actcache.errors import UserError
+from actcache import UserError
 from actcache.settings import check_choice, check_positive
 from probes.aggregators.base import Padding, State, Streaming, blend, cross_entropy, only
 

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actcache.batching import cut_batches
+from actcache import Store
 from actcache.encodings import Statistics
-from actcache.store import Store
+from actcache.support import cut_batches
 from probes.aggregators import Aggregator, Padding
+from probes.bank.fastest import fastest_product
 from probes.bank.feed import Feed, to_device
-from probes.bank.products import Product, fastest_product
+from probes.bank.products import Product
 from probes.bank.schedule import Block, Dataset
 
 # Padded tokens that cost as much as aggregating one more batch.

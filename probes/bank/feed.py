@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actcache.errors import UserError
-from actcache.storage.files import Folder
-from actcache.store import Store
-from actcache.terminal import size_text
+from actcache import Store, UserError
+from actcache.storage import Folder
+from actcache.support import size_text
 from probes.bank.reads import Reads
 from probes.bank.schedule import Block, Chunk, Dataset, Pool, Step
 

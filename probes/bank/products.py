@@ -3,13 +3,10 @@
 With x[t, l] = scale[l, t] * unpack(codes)[t, l], `forward` gives weights · x and `backward` adds gradients · x.
 """
 
-from importlib.util import find_spec
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actcache.devices import cpu_supports
 from actcache.encodings import Encoding
 from probes.bank.feed import Tile
 
@@ -96,13 +93,3 @@ class IntegerProduct(Product):
             torch._int_mm(digits_DT, self.encoding.unpack(tile.plane(plane)), out=sums_LDH[plane])
         high_LCH, low_LCH = sums_LDH.float().chunk(2, 1)
         total_CLH.transpose(0, 1).addcmul_(low_LCH.add_(high_LCH, alpha=256), step_C1)
-
-
-def fastest_product(encoding: Encoding, device: torch.device) -> type[Product]:
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) and find_spec("triton"):
-        from probes.bank.kernels import FusedProduct
-
-        return FusedProduct
-    if device.type == "cpu" and encoding.dtype == torch.int8 and cpu_supports("avx512_vnni"):
-        return IntegerProduct
-    return Product

@@ -7,7 +7,7 @@ import uuid
 from concurrent.futures import Executor, Future
 from pathlib import Path
 
-from actcache.storage.files import Files, Folder
+from actcache.storage import Files, Folder
 
 
 class Reads:

@@ -11,9 +11,9 @@ from itertools import groupby
 
 import numpy as np
 
+from actcache import Store
 from actcache.settings import ROLES
-from actcache.store import Store
-from probes.features import Features
+from probes.core.features import Features
 
 Chunk = tuple[str, int]  # a store's location, and the chunk's number in it
 Pool = tuple[Chunk, ...]

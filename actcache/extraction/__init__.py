@@ -1,0 +1,1 @@
+"""Running the model over rows, and writing what a store lacks."""

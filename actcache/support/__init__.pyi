@@ -1,0 +1,26 @@
+from .atomic import replace_file as replace_file
+from .batching import cut_batches as cut_batches
+from .devices import cpu_supports as cpu_supports, pick_device as pick_device
+from .extras import import_extra as import_extra
+from .options import (
+    combined as combined,
+    device_option as device_option,
+    length_options as length_options,
+    live_model_options as live_model_options,
+    options_of as options_of,
+    overwrite_option as overwrite_option,
+    setting as setting,
+    settings_from as settings_from,
+    trust_option as trust_option,
+    worker_options as worker_options,
+)
+from .seals import digest as digest, parse as parse, seal as seal, unseal as unseal
+from .terminal import (
+    Commands as Commands,
+    log as log,
+    markdown_text as markdown_text,
+    printable as printable,
+    progress as progress,
+    size_text as size_text,
+    table as table,
+)

@@ -1,0 +1,1 @@
+"""The LLM classifier, and the fine-tuning behind it and the cipher adapters."""

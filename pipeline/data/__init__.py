@@ -1,0 +1,1 @@
+"""Data that a study makes: ciphers, keyword stress sets and contrast pairs."""

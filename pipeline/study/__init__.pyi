@@ -1,0 +1,2 @@
+from .runner import dry_run as dry_run, run as run
+from .study_file import Study as Study

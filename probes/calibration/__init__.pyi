@@ -1,0 +1,1 @@
+from .calibrating import calibrate as calibrate, calibration_of as calibration_of, fresh_negatives as fresh_negatives

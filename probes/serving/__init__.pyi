@@ -1,0 +1,3 @@
+from .conversation import chat as chat
+from .monitor import Monitor as Monitor
+from .scorer import Scorer as Scorer
