@@ -1,9 +1,24 @@
-"""The paper's equations, one exchange at a time, written apart from the code under test."""
+"""Every aggregator's equations, for one exchange at a time and in plain loops. Nothing here calls the product.
+
+An aggregator is read only for its name and settings. To add one, give it a function in `REFERENCES`.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from probes.aggregators import Padding
+USER, ASSISTANT = 1, 2
+
+
+@dataclass
+class Exchange:
+    logits: torch.Tensor  # [tokens, columns]
+    head: torch.Tensor
+    roles: list
+    label: float = 0.0
+    token_labels: list | None = None  # -1 for none; the exchange's label on every token if not given
+    key: int | None = None  # seeds the dropout in training
 
 
 def bce(logits, label):
@@ -14,42 +29,141 @@ def windows_of(z, width):
     return z.unfold(0, min(width, len(z)), 1)
 
 
-def segvar(windows, tau_s):
-    p = torch.sigmoid(windows / tau_s)
+def segvar_penalty(settings, windows, label):
+    if settings.segvar == "off" or (settings.segvar == "neg" and label == 1):
+        return 0
+    p = torch.sigmoid(windows / settings.tau_s)
     mean = (p * windows).sum() / (p.sum() + 1e-8)
-    return (p * (windows - mean) ** 2).sum() / (p.sum() + 1e-8)
+    return settings.segvar_weight * (p * (windows - mean) ** 2).sum() / (p.sum() + 1e-8)
 
 
-def loss(aggregator, logits_TC, head, label, key):
-    name, z = aggregator.name, logits_TC[:, 0]
-    if name == "mean":
-        return bce(z.mean(), label)
-    if name in ("softmax", "attention"):
-        return bce(logits_TC[:, -1].softmax(0) @ z, label)
-    if name == "rmattn":
-        z, m = logits_TC[:, :-1].relu() @ head[:-1] + head[-1], logits_TC[:, -1]
-        windows = (windows_of(m, aggregator.window).softmax(1) * windows_of(z, aggregator.window)).sum(1)
-        value = bce(windows.max(), label)
-    elif name == "swim":
-        windows = windows_of(z, aggregator.window).mean(1)
-        value = (windows / aggregator.tau).softmax(0) @ bce(windows, label)
-    elif name == "sc-topk":
-        windows = windows_of(z, aggregator.window).mean(1)
-        value = bce(windows.topk(min(aggregator.k, len(windows))).values.mean(), label)
-    else:  # not the paper's: its own definition, on one unpadded exchange
-        values = aggregator.values(logits_TC.T[None], head[None])[:, :, None]
-        return aggregator.loss(
-            values, whole(len(z))._replace(keys_E=torch.tensor([key])), torch.tensor([float(label)])
-        )[0, 0]
-    applies = aggregator.segvar == "all" or (aggregator.segvar == "neg" and label == 0)
-    return value + aggregator.segvar_weight * segvar(windows, aggregator.tau_s) if applies else value
+def largest_ema(windows, gamma):
+    averages = [windows[0]]
+    for window in windows[1:]:
+        averages.append((1 - gamma) * averages[-1] + gamma * window)
+    return torch.stack(averages).max()
 
 
-def whole(length):
-    return Padding.of(torch.tensor([length]), length)
+def noise(key, position):
+    bits = key * 1_000_003 + position
+    for _ in range(3):
+        bits = ((bits ^ (bits >> 16)) % 2**32) * 0x45D9F3B % 2**32
+    return bits / 2**32
 
 
-def score(probe, acts_TLH):
-    logits_CT = probe.weight.flatten(1).double() @ acts_TLH.flatten(1).double().T + probe.bias[:, None]
-    values = probe.aggregator.values(logits_CT[None], probe.head[None].double())
-    return probe.aggregator.score(values[:, :, None], whole(len(acts_TLH))).item()
+def with_prior(z, log_weights):
+    """Σ w z / (1 + Σ w): a softmax with one more token, of weight 1 and logit 0."""
+    return torch.cat([log_weights, log_weights.new_zeros(1)]).softmax(0)[:-1] @ z
+
+
+def plain(score, exchange):
+    return score, bce(score, exchange.label)
+
+
+def mean(settings, exchange):
+    return plain(exchange.logits[:, 0].mean(), exchange)
+
+
+def last_token(settings, exchange):
+    return plain(exchange.logits[-1, 0], exchange)
+
+
+def attention(settings, exchange):
+    return plain(exchange.logits[:, -1].softmax(0) @ exchange.logits[:, 0], exchange)
+
+
+def rmattn(settings, exchange):
+    z = exchange.logits[:, :-1].relu() @ exchange.head[:-1] + exchange.head[-1]
+    m = exchange.logits[:, -1]
+    windows = (windows_of(m, settings.window).softmax(1) * windows_of(z, settings.window)).sum(1)
+    return windows.max(), bce(windows.max(), exchange.label) + segvar_penalty(settings, windows, exchange.label)
+
+
+def swim(settings, exchange):
+    windows = windows_of(exchange.logits[:, 0], settings.window).mean(1)
+    loss = (windows / settings.tau).softmax(0) @ bce(windows, exchange.label)
+    return largest_ema(windows, settings.gamma), loss + segvar_penalty(settings, windows, exchange.label)
+
+
+def sc_topk(settings, exchange):
+    windows = windows_of(exchange.logits[:, 0], settings.window).mean(1)
+    loss = bce(windows.topk(min(settings.k, len(windows))).values.mean(), exchange.label)
+    return largest_ema(windows, settings.gamma), loss + segvar_penalty(settings, windows, exchange.label)
+
+
+def multimax(settings, exchange):
+    heads = exchange.head.view(settings.heads, -1)
+    return plain(sum((exchange.logits.relu() @ head[:-1] + head[-1]).max() for head in heads), exchange)
+
+
+def leaky_attention(settings, exchange):
+    z, m = exchange.logits.T
+
+    def largest(log_weights):
+        ages = torch.arange(len(z)).flip(0).to(z)
+        reads = [with_prior(z[:t], log_weights[:t] - settings.decay * ages[-t:]) for t in range(1, len(z) + 1)]
+        return torch.stack(reads).max()
+
+    dropped = [exchange.key is not None and noise(exchange.key, t) < settings.token_dropout for t in range(len(z))]
+    trained = largest(settings.sharpness * m - 30 * torch.tensor(dropped))
+    target = 1 - settings.label_smoothing if exchange.label else settings.label_smoothing
+    return largest(settings.sharpness * m), bce(trained, target) * (1 if exchange.label else settings.negative_weight)
+
+
+def turn_attention(settings, exchange):
+    z, m = exchange.logits.T
+    roles = exchange.roles
+    reads = []
+    for t, role in enumerate(roles):
+        if t == 0 or roles[t - 1] != role:
+            first = t
+        ends_turn = t + 1 == len(roles) or roles[t + 1] != role
+        if ends_turn or role == ASSISTANT or t - first >= settings.long_turn:
+            ages = torch.arange(t - first, -1, -1).to(z)
+            reads.append(with_prior(z[first : t + 1], settings.sharpness * m[first : t + 1] - settings.decay * ages))
+    return plain(torch.stack(reads).max(), exchange)
+
+
+def token(settings, exchange):
+    z = exchange.logits[:, 0]
+    labels = [exchange.label] * len(z) if exchange.token_labels is None else exchange.token_labels
+    losses = [bce(logit, float(label)) for logit, label in zip(z, labels, strict=True) if label >= 0]
+    return z.max(), torch.stack(losses).mean() if losses else 0 * z.sum()
+
+
+# Each gives an exchange's score and its loss.
+REFERENCES = {
+    "mean": mean,
+    "softmax": attention,
+    "attention": attention,
+    "rmattn": rmattn,
+    "swim": swim,
+    "sc-topk": sc_topk,
+    "multimax": multimax,
+    "leaky-attention": leaky_attention,
+    "turn-attention": turn_attention,
+    "token": token,
+    "last-token": last_token,
+    "mean-difference": mean,
+    "logistic": mean,
+}
+
+
+def _role_list(roles, length):
+    return [USER] * length if roles is None else [int(role) for role in roles]
+
+
+def loss(aggregator, logits_TC, head, label, key=None, roles=None, token_labels=None):
+    """`roles` are indices into ROLES; without them the exchange is one user turn."""
+    exchange = Exchange(logits_TC, head, _role_list(roles, len(logits_TC)), label, token_labels, key)
+    return REFERENCES[aggregator.name](aggregator, exchange)[1]
+
+
+def score_of_logits(aggregator, logits_TC, head, roles=None):
+    exchange = Exchange(logits_TC, head, _role_list(roles, len(logits_TC)))
+    return REFERENCES[aggregator.name](aggregator, exchange)[0].item()
+
+
+def score(probe, acts_TLH, roles=None):
+    logits_TC = acts_TLH.flatten(1).double() @ probe.weight.flatten(1).double().T + probe.bias
+    return score_of_logits(probe.aggregator, logits_TC, probe.head.double(), roles)

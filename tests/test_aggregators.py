@@ -1,97 +1,178 @@
 """The published vectors, and the contract that every aggregator keeps."""
 
 import json
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 
-from probes.aggregators import AGGREGATORS, Padding
+from probes.aggregators import AGGREGATORS, Padding, Places
 from probes.aggregators.windowed import segment_variance
 from tests import naive
 
 VECTORS = json.loads((Path(__file__).parent / "vectors.json").read_text())
 STREAMING = [name for name, kind in AGGREGATORS.items() if kind.streaming]
-lengths = st.lists(st.integers(1, 60), min_size=1, max_size=4)
+# Away from the defaults, so that a setting which is ignored shows, and small enough for short exchanges to reach.
+OTHER_SETTINGS = {
+    "window": 5,
+    "segvar": "all",
+    "segvar_weight": 0.3,
+    "tau_s": 1.5,
+    "tau": 2.0,
+    "gamma": 0.4,
+    "k": 3,
+    "width": 4,
+    "heads": 3,
+    "decay": 0.2,
+    "sharpness": 0.6,
+    "token_dropout": 0.2,
+    "label_smoothing": 0.2,
+    "negative_weight": 1.7,
+    "long_turn": 6,
+}
+quick = settings(max_examples=12)
+lengths = st.lists(st.integers(1, 40), min_size=1, max_size=4)
+
+
+def unusual(name):
+    kind = AGGREGATORS[name]
+    return kind(**{field.name: OTHER_SETTINGS.get(field.name, field.default) for field in fields(kind)})
+
+
+def whole(length):
+    return Padding.of(torch.tensor([length]), length)
+
+
+@dataclass
+class Batch:
+    """Two probes' random logits on padded exchanges, with random turns and labels."""
+
+    logits_PCET: torch.Tensor
+    heads_PN: torch.Tensor
+    labels_PE: torch.Tensor
+    labels_PET: torch.Tensor
+    padding: Padding
+
+    @staticmethod
+    def draw(aggregator, lengths, spread=3, dtype=torch.float64):
+        generator = torch.Generator().manual_seed(sum(lengths))
+        shape = len(lengths), max(lengths) + 3
+        changes_ET = torch.rand(shape, generator=generator) < 0.15
+        roles_ET = (changes_ET.cumsum(1) + torch.arange(len(lengths))[:, None]) % 4
+        return Batch(
+            logits_PCET=spread * torch.randn(2, aggregator.columns, *shape, generator=generator, dtype=dtype),
+            heads_PN=torch.stack([aggregator.initial_head(generator) for _ in range(2)]).to(dtype),
+            labels_PE=((torch.arange(2)[:, None] + torch.arange(len(lengths))) % 2).to(dtype),
+            labels_PET=torch.randint(-1, 2, (2, *shape), generator=generator).to(dtype),
+            padding=Padding.of(torch.tensor(lengths), shape[1], 100 + torch.arange(len(lengths)), roles_ET),
+        )
+
+    def values(self, aggregator):
+        return aggregator.values(self.logits_PCET.flatten(2), self.heads_PN).unflatten(2, self.logits_PCET.shape[2:])
+
+    def loss(self, aggregator):
+        labels = self.labels_PET if aggregator.learns_from_tokens else self.labels_PE
+        return aggregator.loss(self.values(aggregator), self.padding, labels)
 
 
 @pytest.mark.parametrize("case", VECTORS["aggregators"])
 def test_vectors(case):
     values = torch.tensor([case["z"], case["m"]], dtype=torch.float64)[None, :, None]
-    padding, label, expected = naive.whole(len(case["z"])), torch.tensor([case["label"]]).double(), case["expected"]
+    padding, label, expected = whole(len(case["z"])), torch.tensor([case["label"]]).double(), case["expected"]
     for name in ("mean", "softmax", "attention", "rmattn", "swim", "sc-topk"):
         aggregator, own = AGGREGATORS[name](), values if name in ("attention", "rmattn") else values[:, :1]
         assert aggregator.score(own, padding).item() == pytest.approx(expected[name]["score"], abs=1e-9)
         assert aggregator.loss(own, padding, label).item() == pytest.approx(expected[name]["loss"], abs=1e-8)
-    mask = padding.mask(16)
+    mask = aggregator.counted(padding)
     assert aggregator.running(own, padding)[0][mask].tolist() == pytest.approx(expected["ema"], abs=1e-9)
     assert segment_variance(aggregator.all_windows(own, padding), mask, 2).item() == pytest.approx(expected["segvar"])
 
 
-def random_values(aggregator, exchanges, tokens, spread=3):
-    generator = torch.Generator().manual_seed(tokens)
-    logits = spread * torch.randn(2, aggregator.columns, exchanges * tokens, generator=generator, dtype=torch.float64)
-    heads = torch.stack([aggregator.initial_head(generator) for _ in range(2)]).double()
-    return aggregator.values(logits, heads).unflatten(2, (exchanges, tokens))
-
-
+@pytest.mark.parametrize("with_defaults", [True, False])
 @pytest.mark.parametrize("name", AGGREGATORS)
+@quick
 @given(lengths)
-def test_padding_and_company_change_nothing(name, lengths):
-    aggregator = AGGREGATORS[name]()
-    values = random_values(aggregator, len(lengths), max(lengths) + 3).requires_grad_()
-    padding, labels = Padding.of(torch.tensor(lengths), max(lengths) + 3), torch.arange(len(lengths)) % 2
-    scores, losses = aggregator.score(values, padding), aggregator.loss(values, padding, labels)
+def test_scores_losses_and_gradients_match_the_naive_reference(name, with_defaults, lengths):
+    """The reference sees one exchange with no padding, so neither padding nor company may matter."""
+    aggregator = AGGREGATORS[name]() if with_defaults else unusual(name)
+    batch = Batch.draw(aggregator, lengths)
+    batch.logits_PCET.requires_grad_()
+    scores_PE = aggregator.score(batch.values(aggregator), batch.padding)
+    losses_E = batch.loss(aggregator)[1]
+
+    expected = []
     for row, length in enumerate(lengths):
-        alone = values[1:, :, row : row + 1, :length], naive.whole(length)
-        assert scores[1, row].item() == pytest.approx(aggregator.score(*alone).item())
-        assert losses[1, row].item() == pytest.approx(aggregator.loss(*alone, labels[row : row + 1]).item())
-    [gradient] = torch.autograd.grad(losses.sum(), values)
-    assert gradient.isfinite().all()
-    assert not gradient[:, :, ~padding.mask()].any()
+        logits_TC = batch.logits_PCET[1, :, row, :length].T
+        roles = batch.padding.roles_ET[row, :length]
+        score = naive.score_of_logits(aggregator, logits_TC, batch.heads_PN[1], roles)
+        assert scores_PE[1, row].item() == pytest.approx(score, abs=1e-9)
+        label = batch.labels_PE[1, row].item()
+        token_labels = batch.labels_PET[1, row, :length].tolist()
+        expected.append(naive.loss(aggregator, logits_TC, batch.heads_PN[1], label, 100 + row, roles, token_labels))
+    torch.testing.assert_close(losses_E, torch.stack(expected))
+
+    [gradient] = torch.autograd.grad(losses_E.sum(), batch.logits_PCET)
+    [expected_gradient] = torch.autograd.grad(sum(expected), batch.logits_PCET)
+    torch.testing.assert_close(gradient, expected_gradient)
+    assert not gradient[:, :, ~batch.padding.mask()].any()
 
 
 @pytest.mark.parametrize("name", AGGREGATORS)
 def test_huge_logits_stay_finite(name):
     aggregator = AGGREGATORS[name]()
-    values = random_values(aggregator, 2, 200, spread=3000).float().requires_grad_()
-    padding = Padding.of(torch.tensor([200, 5]), 200)
-    [gradient] = torch.autograd.grad(aggregator.loss(values, padding, torch.tensor([0.0, 1.0])).sum(), values)
-    assert aggregator.score(values, padding).isfinite().all()
+    batch = Batch.draw(aggregator, [200, 5], spread=3000, dtype=torch.float32)
+    batch.logits_PCET.requires_grad_()
+    [gradient] = torch.autograd.grad(batch.loss(aggregator).sum(), batch.logits_PCET)
+    assert aggregator.score(batch.values(aggregator), batch.padding).isfinite().all()
     assert gradient.isfinite().all()
 
 
 @pytest.mark.parametrize("name", STREAMING)
+@quick
 @given(lengths)
 def test_a_stream_in_pieces_equals_the_whole_in_constant_state(name, pieces):
-    aggregator = AGGREGATORS[name]()
-    values = random_values(aggregator, 2, sum(pieces))
-    state, parts = aggregator.start(values), []
+    aggregator = unusual(name)
+    batch = Batch.draw(aggregator, [sum(pieces)] * 2)
+    values = batch.values(aggregator)
+    sizes = [*pieces, 3]
+    state = aggregator.start(values)
     shapes = [tensor.shape for tensor in state]
-    for piece, positions in zip(values.split(pieces, -1), torch.arange(sum(pieces)).split(pieces), strict=True):
-        running, state = aggregator.scan(piece, positions[None], state)
+    places = Places.before_start(2)
+    parts = []
+    for piece, roles in zip(values.split(sizes, -1), batch.padding.roles_ET.split(sizes, -1), strict=True):
+        places = places.followed_by(roles)
+        running, state = aggregator.scan(piece, places, state)
         parts.append(running)
         assert [tensor.shape for tensor in state] == shapes
-    torch.testing.assert_close(torch.cat(parts, -1), aggregator.running(values, naive.whole(sum(pieces))))
+    torch.testing.assert_close(torch.cat(parts, -1), aggregator.running(values, batch.padding))
 
 
-def test_leaky_attention_follows_its_equation():
-    aggregator, (z, m) = (
-        AGGREGATORS["leaky-attention"](),
-        5 * torch.randn(2, 70, generator=torch.manual_seed(0)).double(),
-    )
-    ages = torch.arange(70.0).double()[:, None] - torch.arange(70)
-    weights = (0.15 * m - 0.02 * ages).exp().tril()
-    values = aggregator.values(torch.stack([z, m])[None], torch.zeros(1, 0))[:, :, None]
-    torch.testing.assert_close(aggregator.running(values, naive.whole(70))[0, 0], weights @ z / (1 + weights.sum(1)))
+@pytest.mark.parametrize("name", STREAMING)
+def test_a_token_that_counts_within_its_turn_counts_whatever_follows(name):
+    aggregator = unusual(name)
+    places = Batch.draw(aggregator, [60] * 4).padding.places(with_roles=True)
+    settled = aggregator.counts(places, places.roles_ET)
+    assert aggregator.counts(places, (places.roles_ET + 1) % 4)[settled].all()
 
 
-def test_multimax_sums_each_heads_maximum():
-    aggregator = AGGREGATORS["multimax"](heads=2)
-    values = torch.tensor([[1.0, 3.0, 0.0], [1.0, 4.0, -2.0], [0.0, -1.0, 2.0]])[None, :, None]
-    assert aggregator.running(values, naive.whole(3)).tolist() == [[[1, 4, 6]]]
-    assert aggregator.score(values, naive.whole(3)).item() == 6
+def test_the_documented_defaults():
+    leaky = AGGREGATORS["leaky-attention"]()
+    assert (leaky.decay, leaky.sharpness) == (0.02, 0.15)
+    assert (leaky.token_dropout, leaky.label_smoothing, leaky.negative_weight) == (0.4, 0.05, 3)
+
+
+def test_turn_attention_waits_for_a_prompts_context_but_not_for_a_replys():
+    aggregator = AGGREGATORS["turn-attention"]()
+    alarming_then_explained = torch.tensor([[9.0, -9.0], [20.0, 60.0]])[None, :, None]
+
+    def score(role):
+        padding = Padding.of(torch.tensor([2]), 2, roles_ET=torch.full((1, 2), role))
+        return aggregator.score(alarming_then_explained, padding).item()
+
+    assert score(naive.USER) < -8
+    assert score(naive.ASSISTANT) > 8
 
 
 def test_training_noise_is_uniform_and_follows_the_exchange():

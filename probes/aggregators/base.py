@@ -1,51 +1,32 @@
-"""The one definition of an aggregator that training, evaluation and the live monitor share.
+"""The one definition of an aggregator that training, evaluation and serving share.
 
+An aggregator turns the logits of an exchange's tokens into one score, and into a loss to train on.
 Shapes: P probes with the same settings, C columns of one probe, V values of a token, E exchanges, T tokens.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from probes.aggregators.padding import Padding, Places
+
 # What a stream remembers. Each tensor has the exchanges on its second axis, and a size that never grows.
 State = tuple[Tensor, ...]
 
 
-class Padding(NamedTuple):
-    """Exchanges padded on the right."""
-
-    lengths_E: Tensor
-    positions_T: Tensor
-    keys_E: Tensor | None = None  # in training: a number for each exchange and step
-
-    @staticmethod
-    def of(lengths_E: Tensor, longest: int, keys_E: Tensor | None = None) -> "Padding":
-        return Padding(lengths_E, torch.arange(longest, device=lengths_E.device), keys_E)
-
-    def noise(self) -> Tensor:
-        """[E, T], uniform below 1, or all 1 without keys. A hash, so it is the same in any batch and on any device."""
-        if self.keys_E is None:
-            return torch.ones_like(self.mask(), dtype=torch.float32)
-        bits_ET = self.keys_E[:, None] * 1_000_003 + self.positions_T
-        for _ in range(3):
-            bits_ET = ((bits_ET ^ (bits_ET >> 16)) & 0xFFFFFFFF) * 0x45D9F3B & 0xFFFFFFFF
-        return bits_ET / 2**32
-
-    def mask(self, first: int = 1) -> Tensor:
-        """[E, T]: each exchange's tokens from its `first` on, or only its last if it is shorter than that."""
-        lengths_E1 = self.lengths_E[:, None]
-        return (self.positions_T < lengths_E1) & (self.positions_T >= lengths_E1.clamp(max=first) - 1)
-
-
 @dataclass(frozen=True)
 class Aggregator:
-    """The fields of a subclass are its settings."""
+    """Subclass it and define `score`. The subclass's fields are its settings, which `probes fit` can sweep."""
 
     name: ClassVar[str]
     streaming: ClassVar[bool] = False
+    by_default: ClassVar[bool] = True  # whether `probes fit` trains it when no aggregator is named
+    needs_roles: ClassVar[bool] = False
+    learns_from_tokens: ClassVar[bool] = False  # its loss takes a label for each token
+    closed_form: ClassVar[bool] = False  # it is fitted on pooled features, not by gradient steps
     scoring_only: ClassVar[tuple[str, ...]] = ()  # settings that play no part in training
     initial_spread: ClassVar[float] = 0.1  # deviation of a column's logits before training
     tuned_lr: ClassVar[float] = 3e-4  # the default recipe's rates
@@ -53,7 +34,7 @@ class Aggregator:
 
     @property
     def columns(self) -> int:
-        """Linear functions of a token's features."""
+        """How many linear functions of a token's features the probe has."""
         return 1
 
     @property
@@ -66,42 +47,60 @@ class Aggregator:
         return torch.zeros(0)
 
     def values(self, logits_PCT: Tensor, head_PN: Tensor) -> Tensor:
-        """[P, V, T], token by token. The first value is the token logit."""
+        """What `score` and `loss` need of each token, [P, V, T]. The first value is the token logit."""
         return logits_PCT
 
     def score(self, values_PVET: Tensor, padding: Padding) -> Tensor:
-        """[P, E] logits."""
+        """Each exchange's logit, [P, E]. Padding may hold any finite value, and must not change it."""
         raise NotImplementedError
 
-    def loss(self, values_PVET: Tensor, padding: Padding, labels_E: Tensor) -> Tensor:
-        """[P, E]."""
-        return cross_entropy(self.score(values_PVET, padding), labels_E)
+    def loss(self, values_PVET: Tensor, padding: Padding, labels_PE: Tensor) -> Tensor:
+        """Each exchange's loss, [P, E]. Labels are 0 or 1; probes that share them may share one row."""
+        return cross_entropy(self.score(values_PVET, padding), labels_PE)
 
 
 @dataclass(frozen=True)
 class Streaming(Aggregator):
-    """Has a running score at each token, which looks only back. An exchange's score is the largest."""
+    """An aggregator that can guard generation. Subclass it and define `start` and `scan`.
+
+    It has a running score at each token, which looks only back. An exchange's score is the largest running score at
+    the tokens that count: its last token, and those before it that `counts` picks.
+    """
 
     streaming: ClassVar[bool] = True
 
     @property
     def warm_up(self) -> int:
-        """Before this many tokens the running score counts only if the exchange ends there."""
         return 1
 
     def start(self, like_PVET: Tensor) -> State:
         """The state before any token."""
         raise NotImplementedError
 
-    def scan(self, values_PVET: Tensor, positions_ET: Tensor, state: State) -> tuple[Tensor, State]:
+    def scan(self, values_PVET: Tensor, places: Places, state: State) -> tuple[Tensor, State]:
         """The running scores [P, E, T] of these next tokens, and the state after them."""
         raise NotImplementedError
 
+    def counts(self, places: Places, next_roles_ET: Tensor) -> Tensor:
+        """Whether the running score at each token counts, given the role of the token that follows it.
+
+        A token that counts when its own role follows must count whatever follows, so that a stream can settle it early.
+        """
+        return torch.ones_like(places.positions_ET, dtype=torch.bool)
+
     def running(self, values_PVET: Tensor, padding: Padding) -> Tensor:
-        return self.scan(values_PVET, padding.positions_T[None], self.start(values_PVET))[0]
+        """The running scores [P, E, T] of whole exchanges."""
+        running_PET, _ = self.scan(values_PVET, padding.places(self.needs_roles), self.start(values_PVET))
+        return running_PET
+
+    def counted(self, padding: Padding) -> Tensor:
+        """The tokens [E, T] of whole exchanges that count."""
+        places = padding.places(self.needs_roles)
+        counts_ET = self.counts(places, next_roles_ET=places.roles_ET.roll(-1, 1))
+        return (counts_ET & padding.mask()) | padding.last()
 
     def score(self, values_PVET: Tensor, padding: Padding) -> Tensor:
-        return only(padding.mask(self.warm_up), self.running(values_PVET, padding)).amax(-1)
+        return only(self.counted(padding), self.running(values_PVET, padding)).amax(-1)
 
 
 def only(mask_ET: Tensor, scores_PET: Tensor) -> Tensor:
@@ -114,10 +113,20 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def blend(targets: Tensor, rates: Tensor, before: Tensor) -> Tensor:
-    """out[t] = out[t-1] + rates[t] * (targets[t] - out[t-1]) along the last axis, in log2(T) steps."""
-    total, keep, step = rates * targets, 1 - rates, 1
-    while step < targets.shape[-1]:
-        total = total + keep * functional.pad(total[..., :-step], (step, 0))
-        keep = keep * functional.pad(keep[..., :-step], (step, 0), value=1.0)
-        step *= 2
+    """A moving average along the last axis: out[t] = out[t-1] + rates[t] * (targets[t] - out[t-1]).
+
+    Each round doubles how far back `total` reaches, so T tokens take log2(T) rounds.
+    """
+    total = rates * targets
+    keep = 1 - rates
+    reach = 1
+    while reach < targets.shape[-1]:
+        total = total + keep * delayed(total, reach, fill=0.0)
+        keep = keep * delayed(keep, reach, fill=1.0)
+        reach *= 2
     return total + keep * before
+
+
+def delayed(series: Tensor, steps: int, fill: float) -> Tensor:
+    """out[t] = series[t - steps] along the last axis."""
+    return functional.pad(series[..., :-steps], (steps, 0), value=fill)

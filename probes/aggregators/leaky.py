@@ -8,7 +8,8 @@ from torch import Tensor
 
 from actcache import UserError
 from actcache.settings import check_positive
-from probes.aggregators.base import Padding, State, Streaming, blend, cross_entropy
+from probes.aggregators.base import State, Streaming, blend, cross_entropy
+from probes.aggregators.padding import Padding, Places
 
 DROPPED = 30.0  # taken from the log-weight of a dropped token
 
@@ -42,21 +43,22 @@ class LeakyAttention(Streaming):
 
     def start(self, like_PVET: Tensor) -> State:
         """The weighted mean of z, and log Σ w."""
-        mean_PE1 = like_PVET.new_zeros(len(like_PVET), like_PVET.shape[2], 1)
-        return mean_PE1, mean_PE1 - torch.inf
+        probes, _, exchanges, _ = like_PVET.shape
+        return like_PVET.new_zeros(probes, exchanges, 1), like_PVET.new_full((probes, exchanges, 1), -torch.inf)
 
-    def scan(self, values_PVET: Tensor, positions_ET: Tensor, state: State) -> tuple[Tensor, State]:
+    def scan(self, values_PVET: Tensor, places: Places, state: State) -> tuple[Tensor, State]:
         logits_PET, attention_PET = values_PVET.unbind(1)
-        ages_T = self.decay * torch.arange(
-            1, logits_PET.shape[-1] + 1, dtype=logits_PET.dtype, device=logits_PET.device
-        )
-        mass_PET = (attention_PET + ages_T).logcumsumexp(-1).logaddexp(state[1]) - ages_T
-        mean_PET = blend(logits_PET, (attention_PET - mass_PET).exp(), state[0])
+        mean_before_PE1, mass_before_PE1 = state
+        steps_T = torch.arange(1, logits_PET.shape[-1] + 1, dtype=logits_PET.dtype, device=logits_PET.device)
+        ages_T = self.decay * steps_T
+        mass_PET = (attention_PET + ages_T).logcumsumexp(-1).logaddexp(mass_before_PE1) - ages_T
+        mean_PET = blend(logits_PET, rates=(attention_PET - mass_PET).exp(), before=mean_before_PE1)
         return mean_PET * mass_PET.sigmoid(), (mean_PET[..., -1:], mass_PET[..., -1:])
 
-    def loss(self, values_PVET: Tensor, padding: Padding, labels_E: Tensor) -> Tensor:
+    def loss(self, values_PVET: Tensor, padding: Padding, labels_PE: Tensor) -> Tensor:
         logits_PET, attention_PET = values_PVET.unbind(1)
         attention_PET = attention_PET - DROPPED * (padding.noise() < self.token_dropout)
         score_PE = self.score(torch.stack([logits_PET, attention_PET], 1), padding)
-        loss_PE = cross_entropy(score_PE, labels_E).lerp(cross_entropy(score_PE, 1 - labels_E), self.label_smoothing)
-        return loss_PE * (labels_E + (1 - labels_E) * self.negative_weight)
+        loss_PE = cross_entropy(score_PE, labels_PE).lerp(cross_entropy(score_PE, 1 - labels_PE), self.label_smoothing)
+        class_weight_PE = labels_PE + (1 - labels_PE) * self.negative_weight
+        return loss_PE * class_weight_PE

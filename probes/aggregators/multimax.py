@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from actcache.settings import check_positive
-from probes.aggregators.base import Padding, State, Streaming, only
+from probes.aggregators.base import State, Streaming, only
+from probes.aggregators.padding import Padding, Places
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,8 @@ class MultiMax(Streaming):
 
     def initial_head(self, generator: torch.Generator) -> Tensor:
         """Each head's weights, then its bias."""
-        return (2 * torch.rand(self.heads * (self.width + 1), generator=generator) - 1) / (
-            self.heads * self.width
-        ) ** 0.5
+        uniform = 2 * torch.rand(self.heads * (self.width + 1), generator=generator) - 1
+        return uniform / (self.heads * self.width) ** 0.5
 
     def values(self, logits_PCT: Tensor, head_PN: Tensor) -> Tensor:
         """The token logit, which is the heads' sum, and then each head."""
@@ -45,10 +45,14 @@ class MultiMax(Streaming):
         return torch.cat([heads_PVT.sum(1, keepdim=True), heads_PVT], 1)
 
     def start(self, like_PVET: Tensor) -> State:
-        return (like_PVET.new_full((len(like_PVET), like_PVET.shape[2], self.heads, 1), -torch.inf),)
+        """Each head's largest value."""
+        probes, _, exchanges, _ = like_PVET.shape
+        return (like_PVET.new_full((probes, exchanges, self.heads, 1), -torch.inf),)
 
-    def scan(self, values_PVET: Tensor, positions_ET: Tensor, state: State) -> tuple[Tensor, State]:
-        largest_PEVT = values_PVET[:, 1:].transpose(1, 2).cummax(-1).values.maximum(state[0])
+    def scan(self, values_PVET: Tensor, places: Places, state: State) -> tuple[Tensor, State]:
+        (largest_before_PEV1,) = state
+        heads_PEVT = values_PVET[:, 1:].transpose(1, 2)
+        largest_PEVT = heads_PEVT.cummax(-1).values.maximum(largest_before_PEV1)
         return largest_PEVT.sum(2), (largest_PEVT[..., -1:],)
 
     def score(self, values_PVET: Tensor, padding: Padding) -> Tensor:
