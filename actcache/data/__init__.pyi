@@ -1,3 +1,4 @@
+from .labels import labels_of as labels_of
 from .options import DataOptions as DataOptions, data_options as data_options
 from .reading import read_row as read_row, read_rows as read_rows
 from .row import (

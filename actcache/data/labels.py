@@ -1,7 +1,6 @@
 """Turning label values into 0 and 1."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 
@@ -44,26 +43,37 @@ def read_labels(records: Sequence[Record], column: str | None, options: DataOpti
         log.info("Labels: none (--label-column or --label gives them)")
         return [None] * len(records)
 
-    values_of_all = [_label_value(record, column) for record in records]
-    records = list(compress(records, values_of_all))
-    values = [value for value in values_of_all if value]
-    if not values:
-        log.info("Labels: none (%s is blank)", shown(column))
-        return [None] * len(values_of_all)
-    counts = Counter(values)
-    spelling = {value: record.cells[column] for record, value in zip(records, values, strict=True)}
-    if flagged:
-        _check_positive(flagged, set(counts), column)
-    else:
-        flagged = _usual_positive(records, values, column)
-    meanings = (
-        f"{label} for {listed(map(spelling.get, seen))} ({sum(counts[value] for value in seen):,} of {len(values):,})"
-        for label in (1, 0)
-        if (seen := [value for value in counts if (value in flagged) == label])
-    )
-    blank = len(values_of_all) - len(values)
-    log.info("Labels: %s%s", "; ".join(meanings), f"; {blank:,} more rows have none" if blank else "")
-    return [int(value in flagged) if value else None for value in values_of_all]
+    labels = _interpret(records, column, flagged)
+    log.info("Labels: %s", _describe(records, column, labels))
+    return labels
+
+
+def labels_of(values: Sequence[object], column: str, positive: Sequence[str] = ()) -> list[int | None]:
+    """A column's values as 0, 1 or None for a blank, by the rules of `read_labels`, and without a note."""
+    records = [Record(f"row {number}", {column: value}) for number, value in enumerate(values, 1)]
+    return _interpret(records, column, {_plain_value(value) for value in positive})
+
+
+def _interpret(records: Sequence[Record], column: str, flagged: set[str]) -> list[int | None]:
+    values = [_label_value(record, column) for record in records]
+    given = [value for value in values if value]
+    if given and flagged:
+        _check_positive(flagged, set(given), column)
+    elif given:
+        flagged = _usual_positive(list(compress(records, values)), given, column)
+    return [int(value in flagged) if value else None for value in values]
+
+
+def _describe(records: Sequence[Record], column: str, labels: Sequence[int | None]) -> str:
+    meanings = []
+    for label in (1, 0):
+        cells = [record.cells[column] for record, own in zip(records, labels, strict=True) if own == label]
+        spellings = {_plain_value(cell): cell for cell in cells}
+        if cells:
+            meanings.append(f"{label} for {listed(spellings.values())} ({len(cells):,} of {len(labels):,})")
+    if None in labels:
+        meanings.append(f"{labels.count(None):,} rows have none")
+    return "; ".join(meanings)
 
 
 def _plain_value(value: object) -> str:

@@ -2,6 +2,7 @@ from .atomic import replace_file as replace_file
 from .batching import cut_batches as cut_batches
 from .devices import cpu_supports as cpu_supports, pick_device as pick_device
 from .extras import import_extra as import_extra
+from .markdown import markdown_table as markdown_table, markdown_text as markdown_text
 from .options import (
     combined as combined,
     device_option as device_option,
@@ -18,7 +19,6 @@ from .seals import digest as digest, parse as parse, seal as seal, unseal as uns
 from .terminal import (
     Commands as Commands,
     log as log,
-    markdown_text as markdown_text,
     printable as printable,
     progress as progress,
     size_text as size_text,

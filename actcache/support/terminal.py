@@ -1,17 +1,23 @@
-"""What the commands share at the terminal: notes, progress bars and one-line errors."""
+"""What the commands share at the terminal: notes, progress bars, tables and one-line errors."""
 
+import io
 import logging
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 from tqdm import tqdm
 
 from actcache.errors import UserError
 
 log = logging.getLogger("actcache")
 
+TERMINAL_COLUMNS = 80
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -29,17 +35,16 @@ def size_text(n_bytes: float) -> str:
     return tqdm.format_sizeof(n_bytes, "B", 1000)
 
 
-def markdown_text(text: str) -> str:
-    """One line that Markdown and a terminal both show as it is."""
-    return re.sub(r"([|<\[\]*`\\])", r"\\\1", printable(text)).replace("\n", " ")
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A table that is aligned in a terminal and valid as Markdown."""
-    cells = [[markdown_text(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+    """A table that fits a terminal of 80 columns. Long cells wrap, and nothing is cut."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading in header:
+        grid.add_column(Text(printable(heading)), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+    output = io.StringIO()
+    Console(file=output, width=TERMINAL_COLUMNS, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
 class _Notes(logging.Handler):
@@ -52,7 +57,8 @@ class Commands(click.Group):
     """A command group that shows the library's notes and turns a user's mistake into one message."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        log.handlers, log.propagate = [_Notes()], False
+        log.handlers = [_Notes()]
+        log.propagate = False
         log.setLevel(logging.INFO)
         try:
             return super().invoke(ctx)
@@ -61,4 +67,5 @@ class Commands(click.Group):
         except (UserError, OSError) as error:
             raise click.ClickException(printable(str(error))) from error
         finally:
-            log.handlers, log.propagate = [], True
+            log.handlers = []
+            log.propagate = True
