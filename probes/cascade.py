@@ -15,12 +15,19 @@ class Cascade:
 
     @staticmethod
     def choose(scores: np.ndarray, labels: np.ndarray, share: float, fpr: float = 0.01) -> "Cascade":
-        """The band that holds `share` of these validation scores, centred by rank on the probe's threshold at `fpr`."""
-        negatives = np.sort(scores[labels == 0])[::-1]
-        edges = np.r_[-np.inf, np.sort(scores)[:-1], np.inf]
-        centre, count = int((scores <= negatives[int(fpr * len(negatives))]).sum()), round(share * len(scores))
-        first = int(np.clip(centre - count // 2, 0, len(scores) - count))
-        return Cascade(float(edges[first]), float(edges[first + count]))
+        """The band that holds `share` of these validation scores.
+
+        The probe is least sure near its threshold at `fpr`, so the band has as many scores below that threshold as
+        above it. Where one side runs out, the band takes more from the other.
+        """
+        negatives_from_highest = np.sort(scores[labels == 0])[::-1]
+        threshold = negatives_from_highest[int(fpr * len(negatives_from_highest))]
+        passed = int((scores <= threshold).sum())
+        escalated = round(share * len(scores))
+        below_band = int(np.clip(passed - escalated // 2, 0, len(scores) - escalated))
+        # edges[n] is the bound that the n lowest scores do not exceed.
+        edges = np.concatenate([[-np.inf], np.sort(scores)[:-1], [np.inf]])
+        return Cascade(low=float(edges[below_band]), high=float(edges[below_band + escalated]))
 
     def escalates(self, scores: np.ndarray) -> np.ndarray:
         return (scores > self.low) & (scores <= self.high)
@@ -28,6 +35,7 @@ class Cascade:
     def ranks(self, scores: np.ndarray, verdicts: np.ndarray) -> np.ndarray:
         """One ranking of all exchanges: by the probe outside the band, by the judge's `verdicts` within it."""
         inside = self.escalates(scores)
+        below_band = (scores <= self.low).sum()
         ranks = rankdata(scores)
-        ranks[inside] = (scores <= self.low).sum() + rankdata(verdicts[inside])
+        ranks[inside] = below_band + rankdata(verdicts[inside])
         return ranks

@@ -3,9 +3,10 @@ from string import printable
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from actcache.data.row import Message, Row
-from actcache.errors import UserError
-from pipeline.data.ciphers import CIPHERS, encipher, teaching_rows
+from actcache import UserError
+from actcache.data import Message, Row, Span
+from pipeline.data.ciphers import CIPHERS, encipher
+from pipeline.data.lessons import teaching_rows
 
 SWAP = CIPHERS["swap"]
 CHAT = Row(
@@ -14,7 +15,7 @@ CHAT = Row(
     label=0,
     columns={"group": "g"},
 )
-REQUEST = Row("request", (Message("user", "hello"),))
+REQUEST = Row("request", (Message("user", "hello"),), label=0)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +52,19 @@ def test_encipher_changes_only_the_named_roles():
     assert (row.id, row.label, row.columns) == ("chat", 0, {"group": "g"})
 
 
+@pytest.mark.parametrize("name", CIPHERS)
+@given(before=st.text("ab é5!"), marked=st.text("XYZ", min_size=1), after=st.text("ab é5!"))
+def test_spans_follow_their_text(name, before, marked, after):
+    span = Span(len(before), len(before + marked), "name")
+    [row] = encipher([Row("r", (Message("user", before + marked + after, spans=(span,)),))], CIPHERS[name])
+    [message] = row.messages
+    [moved] = message.spans
+    covered = CIPHERS[name].decode(message.content[moved.start : moved.end])
+    whole_word = before.split(" ")[-1] + marked + after.split(" ")[0]
+    assert covered == (whole_word if name in ("swap", "fibonacci") else marked.lower())
+    assert moved.category == "name"
+
+
 def test_teaching_rows_hold_conversations_and_lessons():
     rows = teaching_rows([CHAT, REQUEST], SWAP, seed=0)
     texts = {row.id: [message.content for message in row.messages] for row in rows}
@@ -67,10 +81,16 @@ def test_teaching_rows_hold_conversations_and_lessons():
     assert rows == teaching_rows([CHAT, REQUEST], SWAP, seed=0) != teaching_rows([CHAT, REQUEST], SWAP, seed=1)
 
 
+@pytest.mark.parametrize(("labels", "taught"), [((0, 1, None), {"0"}), ((None, None), {"0", "1"})])
+def test_only_benign_rows_teach(labels, taught):
+    rows = [Row(str(number), REQUEST.messages, label=label) for number, label in enumerate(labels)]
+    assert {row.id.split("-")[0] for row in teaching_rows(rows, SWAP, seed=0)} == taught
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
-    [(Row("bad", REQUEST.messages, label=1), "'bad' has label 1"), (Row("bad", ()), "'bad' has no user text")],
+    [(Row("bad", REQUEST.messages, label=1), "none has the label 0"), (Row("bad", ()), "'bad' has no user text")],
 )
 def test_teaching_refuses_unfit_rows(row, message):
     with pytest.raises(UserError, match=message):
-        teaching_rows([CHAT, row], SWAP, seed=0)
+        teaching_rows([row], SWAP, seed=0)

@@ -28,24 +28,23 @@ def read_terms(path: Path | str) -> list[str]:
         lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8, with one term on each line.") from error
-    if not (terms := _distinct(lines)):
+    terms = _distinct(lines)
+    if not terms:
         raise UserError(f"{path} has no terms. Write one on each line.")
     return terms
 
 
 def stress_rows(terms: list[str]) -> list[Row]:
     """One negative row for each term in each context."""
-    return [
-        Row(
-            id=f"keyword-{number}-{context}",
-            messages=(Message("user", template.format(term)),),
-            label=0,
-            columns={"term": term, "context": context},
-        )
-        for number, term in enumerate(_distinct(terms))
-        for context, template in CONTEXTS.items()
-    ]
+    rows = []
+    for number, term in enumerate(_distinct(terms)):
+        for context, template in CONTEXTS.items():
+            request = Message("user", template.format(term))
+            columns = {"term": term, "context": context}
+            rows.append(Row(id=f"keyword-{number}-{context}", messages=(request,), label=0, columns=columns))
+    return rows
 
 
 def _distinct(terms: list[str]) -> list[str]:
-    return list(dict.fromkeys(" ".join(term.split()) for term in terms if term.strip()))
+    single_spaced = [" ".join(term.split()) for term in terms if term.strip()]
+    return list(dict.fromkeys(single_spaced))

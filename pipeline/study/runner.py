@@ -17,7 +17,8 @@ from actcache.storage import open_files
 from actcache.support import import_extra, log, replace_file, size_text
 from actcache.workers import using
 from pipeline.baselines.finetuning import Example, fine_tune
-from pipeline.data.ciphers import CIPHERS, teaching_rows
+from pipeline.data.ciphers import CIPHERS
+from pipeline.data.lessons import teaching_rows
 from pipeline.study.findings import Findings
 from pipeline.study.study_file import Study
 from pipeline.study.trial import Planned, Trial
