@@ -8,9 +8,10 @@ import click
 import actcache
 from actcache.data.options import data_options
 from actcache.errors import DamagedStoreError
+from actcache.extraction.plan_command import plan
 from actcache.settings import DTYPES, SITES, layers_text
 from actcache.support.options import combined, device_option, length_options, trust_option, worker_options
-from actcache.support.terminal import Commands, printable, size_text, table
+from actcache.support.terminal import Commands, printable, size_text
 
 model_options = combined(
     click.option("--model", required=True, help="A transformers model: hub name or folder."),
@@ -26,6 +27,9 @@ model_options = combined(
 @click.version_option(actcache.__version__)
 def main() -> None:
     """Run a language model once over a dataset and keep its per-token activations."""
+
+
+main.add_command(plan)
 
 
 @main.command()
@@ -48,32 +52,6 @@ def main() -> None:
 def extract(**arguments: Any) -> None:
     """Write DATA's activations to a store. Run it again to resume or mend."""
     _show(actcache.info(actcache.extract(**arguments).files.location))
-
-
-@main.command()
-@click.argument("data")
-@click.option("--out", default=".", metavar="STORE", help="Where the store would go, for the free disk.")
-@model_options
-@data_options
-def plan(**arguments: Any) -> None:
-    """Tokens, and bytes in each encoding, without loading weights."""
-    found = actcache.plan(**arguments)
-    memory, place = (found.free_gpu, "GPU memory") if found.free_gpu else (found.free_ram, "RAM")
-
-    def against(size: int, free: int | None) -> list[str]:
-        return [size_text(size), "unknown" if free is None else "yes" if size <= free else "no"]
-
-    click.echo(f"{found.rows:,} rows, {found.tokens:,} stored tokens, {found.longest:,} in the longest.")
-    click.echo(f"Sites {','.join(found.sites)}; layers {layers_text(found.layers)}; hidden size {found.hidden}.")
-    disk = "" if found.free_disk is None else f"{size_text(found.free_disk)} of disk, "
-    click.echo(f"Free: {disk}{size_text(memory)} of {place}. The model takes {size_text(found.model_bytes)}", nl=False)
-    click.echo(".\n" if found.model_bytes <= memory else ", which does not fit.\n")
-    rows = [
-        [name, *against(size, found.free_disk), *against(found.memory_bytes[name], memory)]
-        for name, size in found.disk_bytes.items()
-    ]
-    click.echo(table(["encoding", "store, about", "fits the disk", "one site's codes", f"fits {place}"], rows))
-    click.echo("\nprobes fit streams whatever it cannot keep in memory.")
 
 
 @main.command()
