@@ -1,4 +1,6 @@
-from .features import pick_sites as pick_sites
+from .behaviour import check_behaviour as check_behaviour, with_reference as with_reference
+from .features import Features as Features, pick_sites as pick_sites
 from .outputs import OutputFolder as OutputFolder, csv_bytes as csv_bytes, local_path as local_path
-from .probe import SUFFIX as SUFFIX, Probe as Probe, load as load
+from .probe import SUFFIX as SUFFIX, Probe as Probe, Probes as Probes, load as load
 from .target import Target as Target
+from .threshold import Calibration as Calibration, prompt_length as prompt_length

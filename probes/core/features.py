@@ -1,16 +1,22 @@
 """Which activations a probe reads."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from actcache import Store, UserError
+from actcache import UserError
 from actcache.encodings import Statistics
 from actcache.model import ModelIdentity
 from actcache.settings import ROLES, SITES, Names, layers_text, pick
+
+if TYPE_CHECKING:
+    from actcache import Store
 
 
 @dataclass(frozen=True)

@@ -1,128 +1,189 @@
-"""A trained probe and its file. Shapes: C columns, L layers, H hidden."""
+"""A trained probe, its file, and loading several. Shapes: C columns, L layers, H hidden, T tokens."""
 
-import hashlib
-import json
 import os
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
+import torch
 from torch import Tensor
 
 from actcache import UserError
 from actcache.model import ModelIdentity
-from actcache.support import parse, seal, unseal
+from actcache.support import digest, parse
 from probes.aggregators import AGGREGATORS, Aggregator
 from probes.core.features import Features
+from probes.core.target import Target
+from probes.core.tensor_file import DamagedFileError, checksum, dump_tensors, read_tensors
+from probes.core.threshold import Calibration
 
-FORMAT_VERSION = 1
 SUFFIX = ".safetensors"
 RUN_RECORD = "run.json"
-_TENSORS = ("weight", "bias", "head", "trained_on", "validated_on")
+_PLAIN_FIELDS = ("variant", "seed", "signature", "training", "calibration", "rank", "template_options")
+
+
+def _no_fingerprints() -> Tensor:
+    return torch.zeros(0, dtype=torch.long)
 
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    name: str  # its file's name, without the suffix
+    """Weights on a model's raw activations, and the aggregator that turns their logits into a score.
+
+    A fingerprint is a hash of an exchange's tokens, or of its prompt's, by which it is recognised in other data.
+    """
+
+    name: str  # its file's name without the suffix, after its `run` if it has one
     variant: str  # the aggregator and the swept settings: the same for all seeds and sites
     seed: int
     aggregator: Aggregator
     features: Features
     model: ModelIdentity
-    signature: str  # of the model's weights as loaded
-    weight: Tensor  # [C, L, H], on raw activations
+    signature: str  # of the model's weights as loaded; checked only where there is no reference
+    weight: Tensor  # [C, L, H]
     bias: Tensor  # [C]
-    head: Tensor
-    trained_on: Tensor  # fingerprints of exchanges, to report overlap
+    head: Tensor  # the aggregator's other weights
+    trained_on: Tensor  # fingerprints of exchanges
     validated_on: Tensor
     training: dict[str, Any] = field(default_factory=dict)  # settings, best epoch, curves and versions
-    calibration: dict[str, Any] | None = None  # the threshold and where it came from
+    calibration: Calibration | None = None
+
+    target: Target = field(default_factory=Target)
+    rank: int | None = None  # how many directions of each layer it was trained on; None for all
+    template_options: dict[str, Any] = field(default_factory=dict)  # of its training store
+    seen_prompts: Tensor = field(default_factory=_no_fingerprints)  # of the training and validation rows
+    validation_scores: Tensor | None = None  # of the labelled validation rows, at the best epoch
+    validation_labels: Tensor | None = None
+    reference_ids: Tensor | None = None  # [T], a fixed input
+    reference_logits: Tensor | None = None  # [T, C], what the right model gives on it
+    calibrated_on: Tensor = field(default_factory=_no_fingerprints)  # of the benign exchanges behind the threshold
+    calibrated_prompts: Tensor = field(default_factory=_no_fingerprints)  # of their prompts, in the same order
+    benign_scores: Tensor | None = None  # their scores, in the same order
+
+    # These two are not saved.
+    path: Path | None = None  # the file that it was read from
+    run: str = ""  # its folder, when it was loaded beside a probe of the same name
 
     @property
     def threshold(self) -> float | None:
         """An exchange is flagged when its score is above this."""
         return self.calibration["threshold"] if self.calibration else None
 
+    @property
+    def prompts_only(self) -> bool:
+        """Whether the threshold was set on prompts, so that the probe judges nothing else."""
+        return bool(self.calibration and self.calibration.get("prompts_only"))
+
+    @property
+    def label(self) -> str:
+        """How a flag names it."""
+        return self.name if self.target.category is None else f"{self.name} ({self.target.category})"
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for two probes that give the same tokens the same score. Names and calibration play no part."""
+        weights = checksum({"weight": self.weight, "bias": self.bias, "head": self.head})
+        return digest(weights, self.aggregator.name, asdict(self.aggregator), asdict(self.features))
+
     def dump(self) -> bytes:
-        described = {name: getattr(self, name) for name in ("variant", "seed", "signature", "training", "calibration")}
-        described |= {"features": asdict(self.features), "model": asdict(self.model)}
-        described |= {"aggregator": self.aggregator.name, "settings": asdict(self.aggregator)}
-        return dump_tensors({name: getattr(self, name) for name in _TENSORS}, described)
+        """The contents of its file."""
+        described = {name: getattr(self, name) for name in _PLAIN_FIELDS}
+        described["aggregator"] = self.aggregator.name
+        described["settings"] = asdict(self.aggregator)
+        described["features"] = asdict(self.features)
+        described["model"] = asdict(self.model)
+        described["target"] = asdict(self.target)
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return dump_tensors(tensors, described)
 
     @staticmethod
     def read(path: Path) -> "Probe":
+        """What format 1 lacks takes its default."""
         tensors, described = read_tensors(path)
-        if (kind := AGGREGATORS.get(name := described.pop("aggregator"))) is None:
+        if "aggregator" not in described:
+            raise DamagedFileError(f"{path} is not a probe file. Give a file that probes fit or calibrate wrote.")
+        name = described.pop("aggregator")
+        if name not in AGGREGATORS:
             raise UserError(f"{path} uses the aggregator '{name}', which this actcache lacks. Upgrade actcache.")
-        features = described.pop("features")
         return Probe(
             name=path.name.removesuffix(SUFFIX),
-            aggregator=kind(**described.pop("settings")),
-            features=Features(features["site"], tuple(features["layers"]), tuple(features["roles"])),
+            path=path.absolute(),
+            aggregator=AGGREGATORS[name](**described.pop("settings")),
+            features=Features(**_with_tuples(described.pop("features"))),
+            target=Target(**_with_tuples(described.pop("target", {}))),
             model=ModelIdentity(**described.pop("model")),
             **described,
             **tensors,  # type: ignore[arg-type]
         )
 
 
-def _checksum(tensors: dict[str, Tensor]) -> str:
-    hasher = hashlib.blake2b(digest_size=12)
-    for name, tensor in sorted(tensors.items()):
-        hasher.update(f"{name} {tuple(tensor.shape)} {tensor.numpy().dtype}".encode() + tensor.numpy().tobytes())
-    return hasher.hexdigest()
-
-
-def dump_tensors(tensors: dict[str, Tensor], described: dict[str, Any]) -> bytes:
-    tensors = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
-    content = seal({"format_version": FORMAT_VERSION, "checksum": _checksum(tensors), **described})
-    return safetensors.torch.save(tensors, {"actcache": json.dumps(content)})
-
-
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    unreadable = UserError(f"{path} is not a probe file, or is damaged. Copy it again, or run probes fit again.")
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            if (described := unseal(parse((file.metadata() or {}).get("actcache")))) is None:
-                raise unreadable
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118, not a dict
-    except safetensors.SafetensorError:
-        raise unreadable from None
-    if (version := described.pop("format_version")) > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has probe format {version}, and this actcache reads up to {FORMAT_VERSION}. Upgrade it."
-        )
-    if described.pop("checksum") != _checksum(tensors):
-        raise unreadable
-    return tensors, described
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON turned them into lists."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 ProbeSource = str | os.PathLike | Probe
-Probes = ProbeSource | Iterable[ProbeSource]
+Probes = ProbeSource | Iterable["Probes"]
 
 
 def load(sources: Probes) -> list[Probe]:
-    """The probes of a run, a probe file, or a list of either."""
-    probes: list[Probe] = []
-    for source in [sources] if isinstance(sources, ProbeSource) else sources:
-        probes += [source] if isinstance(source, Probe) else _load_path(Path(source).expanduser())
-    names = [probe.name for probe in probes]
-    if not names:
+    """The probes of a run, a probe file, or a list of either.
+
+    If names repeat between folders, every name gets its folder in front, as in `before/swim-attn-seed0`.
+    """
+    probes = _load_all(sources)
+    if not probes:
         raise UserError("No probe was given. Name a run or a probe file.")
-    if len(set(names)) < len(names):
-        raise UserError(f"Two probes are named {max(names, key=names.count)}. Rename one of the files.")
+    if _repeated_name(probes):
+        probes = _named_by_run(probes)
+    repeated = _repeated_name(probes)
+    if repeated:
+        raise UserError(f"Two probes are named {repeated}. Give each probe once, or rename one of them.")
     return probes
 
 
-def _load_path(path: Path) -> list[Probe]:
-    if path.is_file():
-        return [Probe.read(path)]
-    record = parse((path / RUN_RECORD).read_bytes()) if (path / RUN_RECORD).is_file() else None
-    if record and not record["finished"]:
+def _load_all(sources: Probes) -> list[Probe]:
+    if isinstance(sources, Probe):
+        return [sources]
+    if not isinstance(sources, str | os.PathLike):
+        return [probe for source in sources for probe in _load_all(source)]
+    path = Path(sources).expanduser()
+    return [Probe.read(path)] if path.is_file() else _load_folder(path)
+
+
+def _load_folder(path: Path) -> list[Probe]:
+    record_path = path / RUN_RECORD
+    record = parse(record_path.read_bytes()) if record_path.is_file() else None
+    if isinstance(record, dict) and record.get("finished") is False:
         raise UserError(f"The run {path} is unfinished. Run the same probes fit command again to finish it.")
-    if not (files := sorted(path.glob(f"[!.]*{SUFFIX}"))):
+    files = sorted(path.glob(f"[!.]*{SUFFIX}"))
+    if not files:
         raise UserError(f"There is no probe at {path}. Give a {SUFFIX} file, or the --out folder of probes fit.")
     kinds = list(AGGREGATORS)
     return sorted(map(Probe.read, files), key=lambda probe: (probe.features.site, kinds.index(probe.aggregator.name)))
+
+
+def _repeated_name(probes: list[Probe]) -> str | None:
+    name, count = Counter(probe.name for probe in probes).most_common(1)[0]
+    return name if count > 1 else None
+
+
+def _named_by_run(probes: list[Probe]) -> list[Probe]:
+    """A run's name is as much of the end of its folder's path as tells it from the others."""
+    folders = {probe.path.parent.resolve() for probe in probes if probe.path}
+    if len(folders) < 2:
+        return probes
+    depth = 1
+    while len({folder.parts[-depth:] for folder in folders}) < len(folders):
+        depth += 1
+    named = []
+    for probe in probes:
+        if probe.path:
+            run = "/".join(probe.path.parent.resolve().parts[-depth:])
+            own_name = probe.name.removeprefix(f"{probe.run}/")
+            probe = replace(probe, name=f"{run}/{own_name}", run=run)
+        named.append(probe)
+    return named
