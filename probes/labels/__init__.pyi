@@ -1,0 +1,15 @@
+from .categories import category_targets as category_targets
+from .overlap import conflict_warning as conflict_warning, overlap_warning as overlap_warning
+from .settings import LabelSettings as LabelSettings
+from .splitting import (
+    deal as deal,
+    groups as groups,
+    split_rows as split_rows,
+)
+from .targets import (
+    check_target as check_target,
+    joined_labels as joined_labels,
+    row_labels as row_labels,
+    token_labels as token_labels,
+)
+from .views import joined as joined, joined_column as joined_column, select_rows as select_rows

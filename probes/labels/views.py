@@ -1,0 +1,40 @@
+"""Several stores as one list of rows: the first store's, then the second's, and so on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from actcache import Store
+from actcache.settings import check_choice
+
+
+def joined(stores: Sequence[Store], name: str) -> np.ndarray:
+    """`store.array(name)` of all the stores."""
+    return np.concatenate([store.array(name) for store in stores])
+
+
+def joined_column(stores: Sequence[Store], name: str) -> list[Any]:
+    """A column of all the stores. It is None on the rows of a store that lacks it."""
+    values: list[Any] = []
+    for store in stores:
+        values += store.column(name) if name in store.column_names else [None] * len(store)
+    return values
+
+
+def check_column(stores: Sequence[Store], name: str) -> None:
+    """Refuse a column that none of the stores has."""
+    names = {name for store in stores for name in store.column_names}
+    check_choice("column", name, sorted(names))
+
+
+def select_rows(stores: Sequence[Store], keep: np.ndarray) -> list[Store]:
+    """Views of the rows where `keep` is true. A store with no such row is dropped."""
+    views = []
+    start = 0
+    for store in stores:
+        rows = np.flatnonzero(keep[start : start + len(store)])
+        if len(rows):
+            views.append(store.select(rows))
+        start += len(store)
+    return views

@@ -1,0 +1,96 @@
+"""What a user chooses about a fit, declared once for the command, the function and the study file."""
+
+# ruff: noqa: RUF009
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+
+from actcache import UserError
+from actcache.settings import ROLES, Layers, Names, check_choice, check_positive, pick
+from actcache.support import setting
+from probes.labels import LabelSettings
+
+RECIPES = ("default", "paper")
+EACH_LAYER = "each"
+
+_SIZE = re.compile(r"0|\d+(\.\d+)? ?[kmgt]i?b?", re.IGNORECASE)
+
+
+def read_pairs(_context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, list[str]]:
+    """The values given for each name by a repeatable NAME=VALUE option."""
+    found: dict[str, list[str]] = {}
+    for text in given:
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise UserError(f"Cannot read {option.opts[0]} {text}. Write it as {option.metavar}.")
+        found.setdefault(name, []).append(value)
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings(LabelSettings):
+    """Which probes to train, on which rows, and how. docs/training.md explains each setting."""
+
+    categories: str | None = setting(None, "Train a probe for each category in this column.", metavar="COLUMN")
+    aggregators: Names | None = setting(
+        None,
+        "Of mean, softmax, attention, rmattn, swim, sc-topk, multimax, leaky-attention, turn-attention and token, "
+        "and the baselines last-token, mean-difference and logistic.  [default: all but the baselines]",
+    )
+    sites: Names | None = setting(None, "Such as attn,mlp; attn+mlp is one probe on both.  [default: each stored site]")
+    layers: Layers = setting("all", "Such as 12, 0,4,8 or 10-20; each trains a probe on every layer by itself.")
+    rank: int | None = setting(None, "Keep this many directions of each layer, as extract --rank would.", type=int)
+    roles: Names = setting(ROLES, "Whose tokens the probes read.")
+    where: Mapping[str, Any] | None = setting(
+        None, "Use only these rows; != excludes.", metavar="COLUMN=VALUE", multiple=True, callback=read_pairs
+    )
+    limit: int | None = setting(None, "Train on a random sample of this many rows.", type=int)
+    hold_out: str | None = setting(
+        None, "Also train without each value of this column in turn, and report the drop.", metavar="COLUMN"
+    )
+    seeds: int = setting(1, "How many initialisations of each probe.")
+    recipe: str = setting("default", "The rates and the schedule.", type=click.Choice(RECIPES))
+    epochs: int | None = setting(None, "At most this many.  [default: the recipe's]", type=int)
+    batch_size: int | None = setting(None, "Exchanges in a step.  [default: the recipe's]", type=int)
+    patience: int | None = setting(
+        None, "Epochs without progress before a probe stops.  [default: the recipe's]", type=int
+    )
+    shuffle_seed: int = setting(0, "For the order of the data, the sample and the validation rows.")
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of aggregators and AdamW; a list makes a sweep
+
+    def __post_init__(self) -> None:
+        check_choice("recipe", self.recipe, RECIPES)
+        pick("role", self.roles, ROLES)
+        check_positive(rank=self.rank, limit=self.limit, seeds=self.seeds)
+        check_positive(epochs=self.epochs, batch_size=self.batch_size, patience=self.patience)
+        if self.shuffle_seed < 0:
+            raise UserError(f"shuffle_seed must be 0 or more, not {self.shuffle_seed}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """Where probes train. None of it changes a result beyond rounding."""
+
+    device: str = setting("auto", "auto, cpu, cuda, cuda:1 or mps.")
+    memory: str | int = setting(
+        "auto",
+        "For packed codes: auto uses the card's free memory, then the host's. "
+        "A size limits it to that much on the device; 0 always streams.",
+    )
+    disk_cache: str | int = setting("20GB", "For local copies of a remote store's chunks.")
+    data_parallel: bool = setting(False, "Train each bank on all workers, each reading its own parts.")
+
+    def __post_init__(self) -> None:
+        if self.memory != "auto":
+            _check_size("--memory", self.memory)
+        _check_size("--disk-cache", self.disk_cache)
+
+
+def _check_size(option: str, size: str | int) -> None:
+    is_bytes = isinstance(size, int) and size > 0
+    if not is_bytes and not _SIZE.fullmatch(str(size)):
+        raise UserError(f"Cannot read {option} {size}. Write a size with its unit, such as 500MB or 40GB, or 0.")
