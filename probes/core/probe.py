@@ -78,6 +78,10 @@ class Probe:
         return bool(self.calibration and self.calibration.get("prompts_only"))
 
     @property
+    def reads_replies(self) -> bool:
+        return not self.prompts_only and "assistant" in self.features.roles
+
+    @property
     def label(self) -> str:
         """How a flag names it."""
         return self.name if self.target.category is None else f"{self.name} ({self.target.category})"

@@ -1,134 +1,155 @@
-"""Probes on plain tensors, for any serving engine. Shapes: R rows, T tokens, S sites, L layers, H hidden, C columns."""
+"""Probes on plain tensors, for any serving engine. Shapes: R rows, T or N tokens, C columns, P probes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from actcache import UserError
 from actcache.settings import ROLES
-from probes.aggregators import State, Streaming
-from probes.core.probe import Probes, load
-from probes.core.projection import Projection
-
-
-@dataclass
-class _Stream:
-    """One probe's memory of some rows."""
-
-    aggregator: Streaming
-    state: State
-    seen_R1: Tensor
-    peak_R: Tensor  # the largest running score since the warm-up
-    score_R: Tensor
-
-    @staticmethod
-    def start(aggregator: Streaming, rows: int) -> "_Stream":
-        state = aggregator.start(torch.zeros(1, 1, rows, 0))
-        return _Stream(aggregator, state, torch.zeros(rows, 1, dtype=torch.long), *torch.full((2, rows), -torch.inf))
-
-    def advance(self, values_1VRT: Tensor) -> Tensor:
-        """Take in the next tokens of every row, and return the running score [R, T] at each."""
-        tokens = values_1VRT.shape[3]
-        positions_RT = self.seen_R1 + torch.arange(tokens)
-        running_1RT, state = self.aggregator.scan(values_1VRT, positions_RT, self.state)
-        self.state = state if tokens == 1 else tuple(tensor.clone() for tensor in state)  # not views of a long prompt
-        warm_RT = running_1RT[0].masked_fill(positions_RT < self.aggregator.warm_up - 1, -torch.inf)
-        self.peak_R = self.peak_R.maximum(warm_RT.amax(1))
-        self.score_R, self.seen_R1 = self.peak_R.maximum(running_1RT[0, :, -1]), self.seen_R1 + tokens
-        return running_1RT[0]
-
-    def advance_some(self, values_1VRT: Tensor, rows: Tensor) -> Tensor:
-        """As `advance`, leaving the other rows as they are."""
-        fields = self.seen_R1, self.peak_R, self.score_R
-        some = _Stream(
-            self.aggregator, tuple(tensor[:, rows] for tensor in self.state), *(field[rows] for field in fields)
-        )
-        running_RT = some.advance(values_1VRT)
-        self.state = tuple(old.index_copy(1, rows, new) for old, new in zip(self.state, some.state, strict=True))
-        pairs = zip(fields, (some.seen_R1, some.peak_R, some.score_R), strict=True)
-        self.seen_R1, self.peak_R, self.score_R = (old.index_copy(0, rows, new) for old, new in pairs)
-        return running_RT
+from actcache.support import log
+from probes.core.guard import Guard
+from probes.core.probe import Probes
+from probes.core.projection import NOT_FINITE, Projection
+from probes.serving.streams import Standing, Streams
 
 
 class Scorer:
-    """Scores `rows` streams token by token, in constant memory.
+    """Scores streams of tokens as they arrive, in constant memory, and as they would be scored offline.
 
-    `update` wants each of `sites`, at `layers`. Give it every token after the chat template's opening, in order.
+    Give a stream every token after the chat template's opening, in order and in pieces of any size. For a fixed
+    batch of `rows`, use `update`, `flagged` and `end`. For requests that come and go, use `join`, `step` and `leave`.
+    `shadow` and `share_bound` are as for `probes.core.Guard`.
     """
 
-    def __init__(self, probes: Probes, rows: int = 1, device: torch.device | str = "cpu") -> None:
-        self.probes, self._aggregators = load(probes), []
-        for probe in self.probes:
-            if not isinstance(probe.aggregator, Streaming):
-                raise UserError(f"{probe.name} needs the whole exchange. Use a streaming probe, such as sc-topk.")
-            if probe.threshold is None:
-                raise UserError(f"{probe.name} has no threshold. Run probes calibrate on it first.")
-            self._aggregators.append(probe.aggregator)
+    def __init__(
+        self,
+        probes: Probes,
+        rows: int = 1,
+        device: torch.device | str = "cpu",
+        *,
+        shadow: bool = False,
+        share_bound: bool = True,
+    ) -> None:
+        self.guard = Guard(probes, shadow=shadow, share_bound=share_bound)
+        self.probes = self.guard.probes
+        self.thresholds = self.guard.thresholds
+        self.reply_limit = self.guard.reply_limit
+        self.template_options = self.guard.template_options
+        self.needs_roles = any(probe.aggregator.needs_roles or probe.features.roles != ROLES for probe in self.probes)
+        self.device = torch.device(device)
         self.projection = Projection(self.probes, device)
-        self.sites, self.layers = self.projection.sites, self.projection.layers
-        self.thresholds = torch.tensor([probe.threshold for probe in self.probes])
-        self.needs_roles = any(probe.features.roles != ROLES for probe in self.probes)
+        self.sites = self.projection.sites
+        self.layers = self.projection.layers
+        if all(probe.prompts_only for probe in self.probes):
+            log.warning("This guard was calibrated on prompts and judges nothing else: replies are unguarded.")
         self.reset(rows)
 
-    def reset(self, rows: int) -> None:
-        """Start `rows` new streams."""
-        self._streams = [_Stream.start(aggregator, rows) for aggregator in self._aggregators]
+    @torch.inference_mode()
+    def join(self, stream: Hashable, prompt_tokens: int | None = None) -> None:
+        """Start a stream, or start it afresh.
+
+        `prompt_tokens` is `probes.core.prompt_length` of its roles: only the reply follows that many tokens.
+        """
+        self._streams.join(stream, prompt_tokens)
+
+    def leave(self, stream: Hashable) -> None:
+        """Forget a stream, if it is there."""
+        self._streams.leave(stream)
+
+    @torch.inference_mode()
+    def step(
+        self,
+        streams: Sequence[Hashable],
+        lengths: Sequence[int] | np.ndarray,
+        projected: Tensor,
+        roles: Sequence[int] | np.ndarray | None = None,
+    ) -> Standing:
+        """Take in the next `lengths` tokens of these streams, without waiting for the device.
+
+        `projected` [N, C] is what `project` gives for all those tokens, one stream after another.
+        `roles` [N] are indices into `actcache.settings.ROLES`, on the host.
+        """
+        lengths_R = np.asarray(lengths, np.int64)
+        roles_N = self._roles(roles, tokens=len(projected))
+        expected = (int(lengths_R.sum()), len(self.projection.bias_C))
+        if len(lengths_R) != len(streams) or projected.shape != expected or len(roles_N) != len(projected):
+            raise UserError(f"This step needs a length for each stream, a role for each token, and {expected} values.")
+        slots_R = self._streams.slots_of(streams)
+        self._streams.advance(slots_R, lengths_R, projected, roles_N)
+        return self._streams.standing(slots_R)
+
+    @torch.inference_mode()
+    def standing(self, streams: Sequence[Hashable] | None = None) -> Standing:
+        """Where these streams stand, or the fixed rows."""
+        return self._streams.standing(self._streams.slots_of(self._rows if streams is None else streams))
+
+    @torch.inference_mode()
+    def end(self, streams: Sequence[Hashable] | None = None) -> Standing:
+        """Say that these streams, or all the fixed rows, are complete, so that their last token counts."""
+        slots_R = self._streams.slots_of(self._rows if streams is None else streams)
+        self._streams.ended_S[slots_R] = True
+        return self._streams.standing(slots_R)
+
+    def project(self, activations: Mapping[str, Tensor]) -> Tensor:
+        """[..., layers, hidden] for each of `sites`, to [..., C]."""
+        wanted = tuple(self.projection.weight_CSLH.shape[2:])
+        for site in self.sites:
+            shape = tuple(activations[site].shape) if site in activations else ()
+            if shape[-2:] != wanted:
+                raise UserError(f"The scorer needs '{site}' as [..., {wanted[0]}, {wanted[1]}], not {shape}.")
+        return self.projection(torch.stack([activations[site] for site in self.sites], -3).flatten(-3))
+
+    def _roles(self, roles: Sequence[int] | np.ndarray | None, tokens: int) -> np.ndarray:
+        if roles is not None:
+            return np.asarray(roles, np.int64)
+        if self.needs_roles:
+            raise UserError("One of these probes needs each token's role. Pass roles too.")
+        return np.zeros(tokens, np.int64)
+
+    @torch.inference_mode()
+    def reset(self, rows: int, prompt_tokens: Sequence[int] | None = None) -> None:
+        """Forget all streams, and start the fixed rows 0 to `rows` - 1. `prompt_tokens` has an entry for each."""
+        self._streams = Streams(self.guard, self.device)
+        self._rows = range(rows)
+        for row in self._rows:
+            self.join(row, None if prompt_tokens is None else prompt_tokens[row])
 
     @property
     def scores(self) -> Tensor:
-        """[rows, probes]: the score that each stream would get offline if it ended here."""
-        return torch.stack([stream.score_R for stream in self._streams], 1)
+        """[rows, probes], on the CPU: the score that each row would get offline if it ended here."""
+        return self.standing().scores.cpu()
 
     @property
     def flagged(self) -> Tensor:
-        """[rows]: whether any probe's score is above its threshold."""
-        return ~(self.scores <= self.thresholds).all(1)
+        """[rows], on the CPU: whether each row is flagged, whatever follows."""
+        return self.standing().flagged.cpu()
 
+    @property
+    def held(self) -> Tensor:
+        """[rows], on the CPU: whether each row would be flagged if it ended here."""
+        return self.standing().held.cpu()
+
+    @torch.inference_mode()
     def update(
         self, activations: Mapping[str, Tensor], mask: Tensor | None = None, roles: Tensor | None = None
     ) -> Tensor:
         """Take in [rows, tokens, layers, hidden] for each site, and return the running scores [rows, tokens, probes].
 
-        `mask` [rows, tokens] is false for tokens to skip, which score NaN. `roles`, indices into
-        `actcache.settings.ROLES` of the same shape, is needed only by probes that read some roles.
+        `mask` [rows, tokens] is false for tokens to skip, which score NaN. `roles` has the same shape.
         """
-        rows, hidden = len(self._streams[0].score_R), self.projection.weight_CSLH.shape[3]
-        for site in self.sites:
-            shape = tuple(activations[site].shape) if site in activations else ()
-            if shape[:1] + shape[2:] != (rows, len(self.layers), hidden):
-                raise UserError(
-                    f"The scorer needs '{site}' as [{rows}, tokens, {len(self.layers)}, {hidden}], not {shape}."
-                )
-        return self.advance(
-            self.projection(torch.stack([activations[site] for site in self.sites], 2).flatten(2)), mask, roles
-        )
-
-    @torch.inference_mode()
-    def advance(self, projected_RTC: Tensor, mask: Tensor | None = None, roles: Tensor | None = None) -> Tensor:
-        """As `update`, from what `projection` gives."""
-        if self.needs_roles and roles is None:
-            raise UserError("A probe reads only some roles, so it needs each token's role: give messages, not ids.")
-        if mask is not None:
-            mask = mask.to("cpu", torch.bool)
-            projected_RTC = projected_RTC.cpu().where(mask[..., None], 0)  # padding may hold anything
-        running = []
-        for probe, stream, values_1VRT in zip(
-            self.probes, self._streams, self.projection.values(projected_RTC), strict=True
-        ):
-            keep_RT = mask
-            if roles is not None and probe.features.roles != ROLES:
-                keep_RT = torch.from_numpy(probe.features.keeps(roles.cpu().numpy())) & (True if mask is None else mask)
-            running.append(_advance_kept(stream, values_1VRT, keep_RT))
-        return torch.stack(running, 2)
-
-
-def _advance_kept(stream: _Stream, values_1VRT: Tensor, keep_RT: Tensor | None) -> Tensor:
-    if keep_RT is None or keep_RT.all():
-        return stream.advance(values_1VRT)
-    running_RT = torch.full(keep_RT.shape, torch.nan)
-    for keep_T in keep_RT[keep_RT.any(1)].unique(dim=0):  # rows that skip the same tokens go together
-        rows, tokens = (keep_RT == keep_T).all(1).nonzero()[:, 0], keep_T.nonzero()[:, 0]
-        running_RT[rows[:, None], tokens] = stream.advance_some(values_1VRT[:, :, rows][..., tokens], rows)
-    return running_RT
+        projected_RTC = self.project(activations)
+        if projected_RTC.ndim != 3 or len(projected_RTC) != len(self._rows):
+            shape = tuple(activations[self.sites[0]].shape)
+            raise UserError(f"The scorer needs [{len(self._rows)}, tokens, layers, hidden], not {shape}.")
+        mask_RT = torch.ones(projected_RTC.shape[:2], dtype=torch.bool) if mask is None else mask.to("cpu", torch.bool)
+        projected_NC = projected_RTC[mask_RT]
+        roles_N = self._roles(None if roles is None else roles.cpu()[mask_RT].numpy(), tokens=len(projected_NC))
+        slots_R = self._streams.slots_of(self._rows)
+        running = self._streams.advance(slots_R, mask_RT.sum(1).numpy(), projected_NC, roles_N)
+        if self.standing().broken.any():
+            raise UserError(NOT_FINITE)
+        running_RTP = torch.full((*mask_RT.shape, len(self.probes)), torch.nan)
+        running_RTP[mask_RT] = self._streams.by_probe(running).cpu()
+        return running_RTP
