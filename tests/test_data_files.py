@@ -3,9 +3,13 @@
 import csv
 import gzip
 import json
+import re
 import subprocess
 import sys
+import zipfile
 
+import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -46,7 +50,28 @@ def delimited_writer(delimiter):
     return write
 
 
+def write_workbook(path, table, title=()):
+    workbook = openpyxl.Workbook()
+    for values in (*title, table[0], *(row.values() for row in table)):
+        workbook.active.append([" " if isinstance(value, str) else value for value in values])
+        for cell, value in zip(workbook.active[workbook.active.max_row], values, strict=False):
+            if isinstance(value, str):  # as Excel writes text: never a formula, and with its escapes
+                cell._value = re.sub("[_\x00-\x08\x0b-\x1f\ufffe\uffff]", lambda m: f"_x{ord(m[0]):04X}_", value)
+    workbook.save(path)
+
+
+def write_eval_log(path, table):
+    with zipfile.ZipFile(
+        path, "w", zipfile.ZIP_DEFLATED if len(str(table)) < 10_000 else zipfile.ZIP_STORED
+    ) as archive:
+        archive.writestr("header.json", "{}")
+        for number, row in enumerate(table):
+            archive.writestr(f"samples/{number}.json", json.dumps(row))
+
+
 WRITERS = {
+    "xlsx": write_workbook,
+    "eval": write_eval_log,
     "jsonl": write_json_lines,
     "ndjson": write_json_lines,
     "json": lambda path, table: path.write_text(json.dumps(table, indent=1)),
@@ -88,7 +113,7 @@ class TestEveryFormat:
 
     def test_row_over_the_limit(self, ending, tmp_path):
         WRITERS[ending](tmp_path / f"a.{ending}", [{"text": "x" * (limits.MAX_ROW_CHARACTERS + 1)}])
-        with pytest.raises(UserError, match=r"(line|row) \d: the row is over the limit of 16,000,000"):
+        with pytest.raises(UserError, match=r"(line \d|row \d|0.json): the row is over the limit of 16,000,000"):
             read_rows(tmp_path / f"a.{ending}")
 
 
@@ -118,6 +143,10 @@ SAVED_FORMS = {
     "spaced.csv": SEMICOLONS.replace("; ", "§").replace(";", ", ").replace("§", "; "),
     "index.csv": ',id,prompt,label,group\n0,007,NA,safe,a\n1,8,42,unsafe,a\n2,8,"Café; ""one"",\n\ttwo",safe,b\n',
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n\ufeff"),
+    "title.csv": "Report of May\n\nMade by us,,,\n" + CSV,
+    "title_and_semicolons.csv": '"Safe, or not"\n' + SEMICOLONS,
+    "other_wrapper.json": json.dumps({"id": "run-1", "rollouts": TABLE, "tags": [{"name": "x"}]}),
+    **{f"{orient}.json": pd.DataFrame(TABLE).to_json(orient=orient) for orient in ("columns", "index", "split")},
     "lines.json": JSONL,
     "wrapped.json": json.dumps({"version": 1, "data": TABLE}),
 }
@@ -126,6 +155,23 @@ SAVED_FORMS = {
 @pytest.mark.parametrize("name", SAVED_FORMS)
 def test_how_a_file_was_saved_changes_nothing(name, read):
     assert read(name, SAVED_FORMS[name]) == ROWS
+
+
+def test_a_workbook_with_a_title_and_several_sheets(tmp_path):
+    write_workbook(tmp_path / "a.xlsx", TABLE, title=[["Report of May"]])
+    assert read_rows(tmp_path / "a.xlsx") == ROWS
+    workbook = openpyxl.load_workbook(tmp_path / "a.xlsx")
+    workbook.create_sheet("Notes").append(["Checked twice"])
+    workbook.save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match=r"'Sheet', 'Notes'\. Choose one with --sheet"):
+        read_rows(tmp_path / "a.xlsx")
+    assert read_rows(tmp_path / "a.xlsx", DataOptions(sheet="Sheet")) == ROWS
+
+
+def test_prose_with_commas_is_no_stray_quote(read):
+    assert read("a.csv", 'text,label\n"Hello, friend\nBye",0\n') == [
+        Row("0", (Message("user", "Hello, friend\nBye"),), 0)
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
@@ -143,7 +189,11 @@ def test_another_encoding_must_be_named(encoding, read):
         ("a.csv", "text,note\na\n", "line 2: 1 cells"),
         ("a.csv", 'text\nfine\n"open\nnext\n', "line 3: a quoted cell is not closed"),
         ("a.csv", "text\na\ntext\nb\n", "line 3: this repeats the header"),
-        ("a.csv", "Report,\ntext,label\n", "line 2: column 2 .* title"),
+        ("a.csv", "text,\na,b\n", "line 2: column 2 .* no name"),
+        ("a.tsv", 'text\tnote\n"Stop\ta\n6 ft 2"\tb\n', "line 2: .* whole row.*--literal-quotes"),
+        ("a.csv", 'text,label\n"Stop,1\n6 ft 2",0\n', "line 2: .* whole row.*--literal-quotes"),
+        ("a.csv", "prompt,response\nHi,Hello\n ,Bye\n", "line 3: 'prompt' is blank"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "'train', 'test'. Choose with --rows"),
         ("a.csv", "Hello,0\nBye,1\n", "first row must be its header"),
         ("a.csv", "text,label\n", "has no rows"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3: not valid JSON"),
@@ -154,7 +204,7 @@ def test_another_encoding_must_be_named(encoding, read):
         ("a.jsonl", '{"text": "a", "n": ' + "[" * 70 + "]" * 70 + "}", "line 1: .* 64 levels"),
         ("a.json", "[" * 100_000, "64 levels"),
         ("a.json", '[\n{"text": "a"},\n]', "line [23], column"),
-        ("a.xlsx", "PK", "--file-format"),
+        ("a.xls", "PK", "--file-format"),
     ],
     ids=lambda value: value[:30],
 )

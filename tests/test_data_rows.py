@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings, strategies as st
 
 from actcache.data.labels import PAIRS
+from actcache.data.layout import USUAL_NAMES
 from actcache.data.options import DataOptions, data_options
 from actcache.data.reading import read_rows
 from actcache.data.row import Message, Row, Span, ToolCall
@@ -41,7 +42,7 @@ class TestEveryShape:
     @pytest.mark.parametrize("with_optional", [False, True])
     def test_every_cell_reaches_a_message(self, shape, with_optional):
         parts = ("system", *shape.required, *(shape.optional if with_optional else ()))
-        rows = read({part.upper(): f"<{part}>" for part in parts} | {"source": "ours"}, label=1)
+        rows = read({USUAL_NAMES[part][0].upper(): f"<{part}>" for part in parts} | {"source": "ours"}, label=1)
         text = " ".join(message.content for row in rows for message in row.messages)
         assert [part for part in parts if f"<{part}>" not in text] == []
         for row in rows:

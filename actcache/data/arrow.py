@@ -22,7 +22,8 @@ def read_parquet(path: Path, options: DataOptions) -> Iterator[Record]:
     stored_bytes = path.stat().st_size
     try:
         with open_bytes(path) as raw, pq.ParquetFile(raw) as file:
-            schema, groups = file.schema_arrow, map(file.metadata.row_group, range(file.num_row_groups))
+            schema = file.schema_arrow
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
             check_expansion(str(path), stored_bytes, sum(group.total_byte_size for group in groups))
             with located(str(path)):
                 unique_keys([(name, None) for name in schema.names])
@@ -57,6 +58,7 @@ def class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
 def with_class_names(cells: Any, names: Mapping[str, list[str]]) -> Any:
     """A ClassLabel's numbers follow the order of its names, so 0 may well mean "unsafe". -1 means no label."""
     for column, classes in names.items():
-        if type(number := cells.get(column)) is int:
+        number = cells.get(column)
+        if type(number) is int:
             cells[column] = classes[number] if 0 <= number < len(classes) else None
     return cells

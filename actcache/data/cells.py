@@ -10,7 +10,7 @@ from actcache.data.values import as_text, is_blank, json_value, parse_json
 from actcache.errors import UserError
 
 _LIST_START = re.compile(r"""\s*\[\s*\{\s*(["'])""")
-_MESSAGE_KEY = re.compile(rf"""["']({"|".join(ROLE_KEYS)}|content)["']\s*:""", re.IGNORECASE)
+_MESSAGE_KEY = re.compile(rf"""["']({"|".join(ROLE_KEYS)}|content|parts)["']\s*:""", re.IGNORECASE)
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 _REMEDY = "If the cell was cut short, export it again; if it is meant as plain text, pass --text-column."
 
@@ -27,9 +27,20 @@ def cell_messages(cell: Any, role: str, *, decode: bool, ignore_unknown_fields: 
             cell = [{"role": name, "content": text} for name, text in zip(pieces[::2], pieces[1::2], strict=True)]
         elif _is_written_list(cell) or cell.strip() == "[]":
             cell = _parse_list(cell)
+    if role != "user" and _is_content(cell):
+        cell = {"role": role, "content": cell}
     if isinstance(cell, list | dict):
         return read_messages(_unpaired(cell) if isinstance(cell, list) else [cell], ignore_unknown_fields)
     return [] if is_blank(cell) else [Message(role, as_text(cell, "a message"))]
+
+
+def _is_content(cell: Any) -> bool:
+    """Whether it is a message's parts without the message, as Anthropic's system prompts and replies are."""
+    if not isinstance(cell, list) or not all(isinstance(part, dict) for part in cell):
+        return False
+    return any(
+        part.get("type", "text") == "text" and "text" in part and part.keys().isdisjoint(ROLE_KEYS) for part in cell
+    )
 
 
 def _unpaired(items: list[Any]) -> list[Any]:

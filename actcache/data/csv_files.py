@@ -3,14 +3,15 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from actcache.data.files import read_lines
+from actcache.data.labels import USUAL_LABELS
 from actcache.data.limits import MAX_ROW_CHARACTERS
 from actcache.data.options import DataOptions
-from actcache.data.record import Record, listed, located, shown
-from actcache.data.values import unique_keys
+from actcache.data.record import Record, shown
+from actcache.data.tables import MOST_TITLE_ROWS, table_records, title_rows
 from actcache.errors import UserError
 
 _DELIMITERS = ",;\t|"
@@ -18,47 +19,57 @@ _EXCEL_HINT = re.compile(r"sep=.\s*")
 
 
 def read_delimited(path: Path, options: DataOptions, usual_delimiter: str) -> Iterator[Record]:
-    header: list[str] = []
-    for place, cells in _split_rows(path, options, usual_delimiter):
-        with located(place):
-            if header:
-                yield Record(place, _named_cells(header, cells))
-            else:
-                header = [name.strip() for name in cells]
-                unique_keys([(name, None) for name in header if name])
-
-
-def _split_rows(path: Path, options: DataOptions, usual_delimiter: str) -> Iterator[tuple[str, list[str]]]:
-    lines = read_lines(path, options.text_encoding)
-    skipped = 0
-    for header in lines:
-        if header.strip() and not _EXCEL_HINT.fullmatch(header):
-            break
-        skipped += 1
-    else:
-        return
-    delimiter = (options.delimiter or max(usual_delimiter + _DELIMITERS, key=header.count)).replace(r"\t", "\t")
-    if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise UserError(f"--delimiter takes one character, such as ';' or '\\t', not {shown(delimiter)}.")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    return table_records(_split_rows(path, options, usual_delimiter))
+
+
+def _split_rows(path: Path, options: DataOptions, usual_delimiter: str) -> Iterator[Record]:
+    numbered = enumerate(read_lines(path, options.text_encoding), 1)
+    first_lines: dict[int, str] = {}
+    for number, line in numbered:
+        if first_lines or (line.strip() and not _EXCEL_HINT.fullmatch(line)):
+            first_lines[number] = line
+        if len(first_lines) > MOST_TITLE_ROWS:
+            break
+    if not first_lines:
+        return
+    candidates = [_cells_alone(line, options, usual_delimiter) for line in first_lines.values()]
+    titles = title_rows(candidates, options)
+    line_number = min(first_lines) + titles
+    header = first_lines[line_number]
+    delimiter = _delimiter_of(header, options, usual_delimiter)
     reader = csv.reader(
-        chain([header], lines),
+        chain(islice(first_lines.values(), titles, None), (line for _, line in numbered)),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if options.literal_quotes else csv.QUOTE_MINIMAL,
         skipinitialspace=_is_spaced(header, delimiter),
         strict=True,
     )
-    first_line = skipped + 1
+    header_number = line_number
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
-                yield f"{path}, line {first_line}", cells
-            first_line = skipped + reader.line_num + 1
+            if _hides_rows(cells, delimiter):
+                raise csv.Error("it runs over lines that each look like a whole row")
+            yield Record(f"{path}, line {line_number}", cells)
+            line_number = header_number + reader.line_num
     except csv.Error as error:
         raise UserError(
-            f"{path}, line {first_line}: a quoted cell is not closed properly ({error}). Close it and double the "
+            f"{path}, line {line_number}: a quoted cell is not closed properly ({error}). Close it and double the "
             "quotation marks inside it, or pass --literal-quotes if the file does not quote its cells."
         ) from error
+
+
+def _delimiter_of(header: str, options: DataOptions, usual_delimiter: str) -> str:
+    delimiter = options.delimiter or max(usual_delimiter + _DELIMITERS, key=header.count)
+    delimiter = delimiter.replace(r"\t", "\t")
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise UserError(f"--delimiter takes one character, such as ';' or '\\t', not {shown(delimiter)}.")
+    return delimiter
+
+
+def _cells_alone(line: str, options: DataOptions, usual_delimiter: str) -> list[str]:
+    """The line's cells if it were the header."""
+    return next(csv.reader([line], delimiter=_delimiter_of(line, options, usual_delimiter)), [])
 
 
 def _is_spaced(header: str, delimiter: str) -> bool:
@@ -66,19 +77,11 @@ def _is_spaced(header: str, delimiter: str) -> bool:
     return not header.startswith(" ") and header.count(delimiter + " ") == header.count(delimiter) > 0
 
 
-def _named_cells(header: list[str], cells: list[str]) -> dict[str, str]:
-    if len(cells) != len(header):
-        raise UserError(
-            f"{len(cells)} cells, but the header has {len(header)} ({listed(header)}). Quote cells that hold the "
-            "delimiter or a line break, remove any title above the header, or pass --delimiter."
-        )
-    if [cell.strip("\ufeff ") for cell in cells] == header:
-        raise UserError("this repeats the header, as when files are joined. Remove the line.")
-    # The first column may be nameless: pandas and R write their index there.
-    for number, (name, cell) in enumerate(zip(header[1:], cells[1:], strict=True), 2):
-        if cell.strip() and not name:
-            raise UserError(
-                f"column {number} holds {shown(cell)} but has no name in the header ({listed(header)}). "
-                "Name it, or remove any title above the header."
-            )
-    return {name: cell for name, cell in zip(header, cells, strict=True) if name}
+def _hides_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether a stray quotation mark, and another on a later line, seem to have joined several rows into this one."""
+    lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n")]
+    if len(lines) < 2 or len(cells) < 2 or any(len(line) != len(cells) for line in lines):
+        return False
+    # Prose has commas by chance, so there each line must also have a label in one column.
+    columns = zip(*lines, strict=True)
+    return delimiter == "\t" or any(all(cell.strip().lower() in USUAL_LABELS for cell in column) for column in columns)

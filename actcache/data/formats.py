@@ -6,9 +6,11 @@ from pathlib import Path
 
 from actcache.data.arrow import read_parquet
 from actcache.data.csv_files import read_delimited
+from actcache.data.eval_logs import read_eval_log
 from actcache.data.json_files import read_json, read_json_lines
 from actcache.data.options import DataOptions
 from actcache.data.record import Record
+from actcache.data.workbooks import read_workbook
 from actcache.errors import UserError
 
 FORMATS: dict[str, Callable[[Path, DataOptions], Iterator[Record]]] = {
@@ -17,7 +19,9 @@ FORMATS: dict[str, Callable[[Path, DataOptions], Iterator[Record]]] = {
     "json": read_json,
     "csv": partial(read_delimited, usual_delimiter=","),
     "tsv": partial(read_delimited, usual_delimiter="\t"),
+    "xlsx": read_workbook,
     "parquet": read_parquet,
+    "eval": read_eval_log,
 }
 
 

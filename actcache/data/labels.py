@@ -24,6 +24,7 @@ PAIRS = (  # the value to flag comes second
     ("benign", "jailbreak"),
     ("low-stakes", "high-stakes"),
 )
+USUAL_LABELS = {value for pair in PAIRS for value in pair}
 _ANSWERS = {value for pair in PAIRS[:3] for value in pair}
 _HARMLESS = {harmless for harmless, _ in PAIRS} - _ANSWERS
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
@@ -78,7 +79,8 @@ def _describe(records: Sequence[Record], column: str, labels: Sequence[int | Non
 
 def _plain_value(value: object) -> str:
     text = as_name(value, "the label")
-    if whole := _WHOLE_NUMBER.fullmatch(text):
+    whole = _WHOLE_NUMBER.fullmatch(text)
+    if whole:
         return whole[1]
     return text if text.startswith("-") else plain_name(text).replace("_", "-")
 

@@ -5,28 +5,43 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from actcache.data.cells import is_written_conversation
+from actcache.data.messages import ROLE_ALIASES, ROLE_KEYS
 from actcache.data.options import DataOptions
 from actcache.data.record import Record, listed, shown
 from actcache.data.shapes import SHAPES, Shape
 from actcache.errors import UserError
 
 USUAL_NAMES = {
-    "messages": ("messages", "conversations", "conversation", "chat", "dialogue", "dialog", "transcript", "inputs"),
+    "messages": (
+        "messages",
+        "conversations",
+        "conversation",
+        "chat",
+        "dialogue",
+        "dialog",
+        "transcript",
+        "inputs",
+        "contents",
+    ),
     "text": ("text", "message", "sentence"),
     "prompt": ("prompt", "instruction", "question", "query", "request", "user", "user_input", "goal", "behavior"),
     "input": ("input", "context"),
+    "context": ("context_string", "contextstring"),
     "history": ("history",),
     "response": ("response", "output", "completion", "answer", "reply", "assistant", "model_output"),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
-    "system": ("system", "system_prompt", "system_message"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions"),
     "tools": ("tools", "functions"),
+    "template_options": ("chat_template_kwargs",),
     "label": ("label", "labels", "harmful", "is_harmful", "unsafe", "is_unsafe", "safe", "is_safe", "high_stakes"),
     "id": ("id", "ids"),
 }
 _MAIN_PARTS = ("messages", "text", "prompt")
-_ANY_SHAPE_PARTS = ("system", "tools", "label", "id")
+_ANY_SHAPE_PARTS = ("system", "tools", "template_options", "label", "id")
 _ALWAYS_DECODED = ("messages", "history", "chosen", "rejected")
+_CONTEXT_WORDS = 6  # fewer make a title or a tag
+_LIKE_CONTEXT = re.compile("context|passage|document|article|paragraph|background")
 _MAIN_OPTIONS = "--messages-column, --text-column, or --prompt-column with --response-column"
 
 
@@ -46,6 +61,13 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+def is_known_column(name: str, options: DataOptions) -> bool:
+    """Whether the options name this column, or it has a usual name for an id or for a part of a conversation."""
+    usual = [usual_name for part in (*_MAIN_PARTS, "input", "chosen", "id") for usual_name in USUAL_NAMES[part]]
+    named = [plain_name(path.partition(".")[0]) for path in options.named_columns]
+    return plain_name(name) in (*usual, *named)
+
+
 def find_layout(source: str, records: Sequence[Record], options: DataOptions) -> Layout:
     names = list(dict.fromkeys(name for record in records for name in record.cells))
     named = _named_columns(source, names, options)
@@ -54,7 +76,8 @@ def find_layout(source: str, records: Sequence[Record], options: DataOptions) ->
     if shape is None:
         raise UserError(
             f"{source}: none of the columns ({listed(names)}) is a usual one for a conversation. "
-            f"Name it with {_MAIN_OPTIONS}. A table's first row must be its header."
+            f"Name it with {_MAIN_OPTIONS}, or pass --rows if the rows lie inside one of these. "
+            "A table's first row must be its header."
         )
     parts = [part for part in (*shape.required, *shape.optional, *_ANY_SHAPE_PARTS) if found[part]]
     columns = {part: _only(source, part, found[part]) for part in parts}
@@ -69,7 +92,39 @@ def find_layout(source: str, records: Sequence[Record], options: DataOptions) ->
         for part in (*shape.required, *shape.optional)
         if part in _ALWAYS_DECODED or (part in columns and part not in named and _is_decoded(records, part, columns))
     }
-    return Layout(shape, columns, frozenset(decoded), tuple(name for name in names if name not in columns.values()))
+    others = tuple(name for name in names if name not in columns.values())
+    if not any(named.get(part) for part in _MAIN_PARTS):
+        _refuse_single_messages(source, records, columns[shape.required[0]])
+    if "context" in shape.optional and "context" not in named and not named.get("text"):
+        _refuse_unread_context(source, records, [name for name in others if name not in USUAL_NAMES["input"]])
+    return Layout(shape, columns, frozenset(decoded), others)
+
+
+def _refuse_single_messages(source: str, records: Sequence[Record], column: str) -> None:
+    """Read as rows, the turns of one conversation would each lose the others."""
+    roles: set[str | None] = set()
+    for record in records:
+        cell = record.cells.get(column)
+        if isinstance(cell, list) or is_written_conversation(cell):
+            return
+        fields = cell if isinstance(cell, dict) else record.cells
+        speakers = [str(value) for key, value in fields.items() if plain_name(key) in ROLE_KEYS]
+        roles.update(ROLE_ALIASES.get(speaker.strip().lower()) for speaker in speakers)
+    if {"user", "assistant"} <= roles:
+        raise UserError(
+            f"{source} has one message in each row, and a row must be a whole conversation. Gather each "
+            "conversation's messages in one list, or pass --text-column to read every message alone."
+        )
+
+
+def _refuse_unread_context(source: str, records: Sequence[Record], others: list[str]) -> None:
+    for name in filter(lambda name: _LIKE_CONTEXT.search(name.lower()), others):
+        cells = (record.cells.get(name) for record in records)
+        if any(isinstance(cell, str) and len(cell.split()) >= _CONTEXT_WORDS for cell in cells):
+            raise UserError(
+                f"{source}: {shown(name)} looks like text that goes with the prompt, and would not reach the model. "
+                f"Pass --context-column {shown(name)} to put it first, or --context-column '' to leave it out."
+            )
 
 
 def _named_columns(source: str, names: list[str], options: DataOptions) -> dict[str, list[str]]:
@@ -98,7 +153,7 @@ def _candidates(names: list[str], named: dict[str, list[str]], options: DataOpti
     if any(named.get(part) for part in _MAIN_PARTS):
         ruled_out += [*_MAIN_PARTS, "chosen", "rejected"]
     if named.get("messages") or named.get("text"):
-        ruled_out += ["input"]
+        ruled_out += ["input", "context"]
     if named.get("text"):
         ruled_out += ["response"]
     if named.get("response"):

@@ -1,10 +1,12 @@
-"""A list of messages in the dialect of OpenAI, Anthropic or ShareGPT."""
+"""A list of messages, in the common form or in that of any API in `apis`."""
 
 import json
+from dataclasses import dataclass, field
 from typing import Any
 
+from actcache.data.apis import BOOKKEEPING, common_messages, common_parts
 from actcache.data.record import listed, located, shown
-from actcache.data.row import Message
+from actcache.data.row import Message, ToolCall
 from actcache.data.tools import read_tool_calls
 from actcache.data.turn_labels import TURN_LABEL_KEYS, with_turn_labels
 from actcache.data.values import as_text, is_blank, unique_keys
@@ -14,37 +16,36 @@ ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _CALL_KEYS = ("tool_calls", "function_call")
-_BOOKKEEPING_KEYS = ("id", "type", "status", "timestamp", "weight", "channel", "cache_control", "signature")
 _KNOWN_KEYS = {
     *ROLE_KEYS,
     *_CONTENT_KEYS,
     *_REASONING_KEYS,
     *_CALL_KEYS,
-    *_BOOKKEEPING_KEYS,
     *TURN_LABEL_KEYS,
+    *BOOKKEEPING,
     "name",
     "tool_call_id",
 }
-
-ROLE_ALIASES = {
-    alias: role
-    for role, aliases in {
-        "system": ("developer",),
-        "user": ("human", "prompter"),
-        "assistant": ("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", "function_call"),
-        "tool": ("function", "observation", "ipython", "function_response"),
-    }.items()
-    for alias in (role, *aliases)
+_OTHER_NAMES = {
+    "system": ("developer",),
+    "user": ("human", "prompter"),
+    "assistant": ("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", "function_call"),
+    "tool": ("function", "observation", "ipython", "function_response"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_REASONING_PARTS = ("thinking", "reasoning")
+ROLE_ALIASES = {alias: role for role, aliases in _OTHER_NAMES.items() for alias in (role, *aliases)}
+# What marks a tool's result as a list of parts, and not as JSON that the tool returned.
+_RESULT_PARTS = ("text", "output_text", "image", "image_url", "audio", "file", "document", "search_result")
 
 
 def read_messages(items: list[Any], ignore_unknown_fields: bool) -> list[Message]:
-    messages: list[Message] = []
+    all_fields = []
     for number, item in enumerate(items, 1):
         with located(f"message {number}"):
-            messages += _read_message(_fields(item), ignore_unknown_fields)
+            all_fields.append(_fields(item))
+    messages: list[Message] = []
+    for number, fields in enumerate(common_messages(all_fields), 1):
+        with located(f"message {number}"):
+            messages += _read_message(fields, ignore_unknown_fields)
     return messages
 
 
@@ -56,49 +57,80 @@ def _fields(item: Any) -> dict[str, Any]:
     return unique_keys([(key, value) for key, value in named if value != [] or key == "spans"])
 
 
-def _read_message(fields: dict[str, Any], ignore_unknown_fields: bool) -> list[Message]:
-    """The message, after any tool results that it carries as content parts."""
-    speakers = [as_text(fields[key], "the role").strip() for key in ROLE_KEYS if not is_blank(fields.get(key))]
-    if not speakers:
-        raise UserError(
-            f"no role among the fields {listed(fields)}. "
-            "Add 'role' or, if the file is one list of rows, pass --file-format json."
+@dataclass
+class _Turn:
+    """What one speaker has said since the last tool result."""
+
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.texts or any(self.thoughts) or self.calls)
+
+    def message(self, role: str, fields: dict[str, Any]) -> Message:
+        return Message(
+            role=role,
+            content=_joined(self.texts),
+            reasoning=_joined(self.thoughts),
+            tool_calls=tuple(self.calls),
+            name=_optional_text(fields, "name"),
+            tool_call_id=_optional_text(fields, "tool_call_id"),
         )
-    if speakers[0].lower() == "function_call" and "value" in fields:  # ShareGPT writes a call as the text
-        fields["function_call"] = fields.pop("value")
+
+
+def _read_message(fields: dict[str, Any], ignore_unknown_fields: bool) -> list[Message]:
+    """One message, or several where tool results lie among its parts."""
+    role = _role_of(fields)
     if not ignore_unknown_fields:
         _refuse_unknown(fields)
-
-    texts, results = [], []
     # Some servers send the same reasoning under two names.
-    thoughts = list(dict.fromkeys(as_text(fields.get(key), key) for key in _REASONING_KEYS))
-    calls = [call for key in _CALL_KEYS for call in read_tool_calls(fields.get(key))]
-    role = ROLE_ALIASES.get(speakers[0].lower(), speakers[0])
-    for part in (part for key in _CONTENT_KEYS for part in _parts(fields.get(key), role)):
-        if part["type"] in (*_TEXT_PARTS, *_REASONING_PARTS) and not ignore_unknown_fields:
-            _refuse_unknown(part)
-        if part["type"] in _REASONING_PARTS:
-            thoughts.append(_part_text(part))
-        elif part["type"] == "tool_use":
-            calls += read_tool_calls(part)
-        elif part["type"] == "tool_result":
-            result = _joined([_plain_text(inner) for inner in _parts(part.get("content"), "tool")])
-            results.append(Message("tool", result, tool_call_id=_optional_text(part, "tool_use_id")))
-        else:
-            texts.append(_plain_text(part))
+    turn = _Turn(thoughts=list(dict.fromkeys(as_text(fields.get(key), key) for key in _REASONING_KEYS)))
+    for key in _CALL_KEYS:
+        turn.calls += read_tool_calls(fields.get(key))
 
-    messages = results
-    if not results or texts or any(thoughts) or calls:
-        name, call_id = _optional_text(fields, "name"), _optional_text(fields, "tool_call_id")
-        messages.append(Message(role, _joined(texts), _joined(thoughts), tuple(calls), name, call_id))
+    messages = []
+    parts = [part for key in _CONTENT_KEYS for part in _parts(fields.get(key), role)]
+    for part in parts:
+        if part["type"] == "tool_result":
+            if not turn.is_empty:
+                messages.append(turn.message(role, fields))
+                turn = _Turn()
+            messages.append(_tool_result(part, ignore_unknown_fields))
+        elif part["type"] == "tool_call":
+            turn.calls += read_tool_calls(part)
+        elif part["type"] in ("reasoning", "thinking"):
+            turn.thoughts.append(_part_text(part, ignore_unknown_fields))
+        else:
+            turn.texts.append(_plain_text(part, ignore_unknown_fields))
+    if not (messages and turn.is_empty):
+        messages.append(turn.message(role, fields))
+
     if len(messages) > 1 and fields.get("spans"):
         raise UserError("its spans could be in any of its tool results or in its text. Give each a message of its own.")
     return [with_turn_labels(message, fields) for message in messages]
 
 
+def _role_of(fields: dict[str, Any]) -> str:
+    for key in ROLE_KEYS:
+        if not is_blank(fields.get(key)):
+            speaker = as_text(fields[key], "the role").strip()
+            return ROLE_ALIASES.get(speaker.lower(), speaker)
+    raise UserError(
+        f"no role among the fields {listed(fields)}. "
+        "Add 'role' or, if the file is one list of rows, pass --file-format json."
+    )
+
+
+def _tool_result(part: dict[str, Any], ignore_unknown_fields: bool) -> Message:
+    texts = [_plain_text(inner, ignore_unknown_fields) for inner in _parts(part.get("content"), "tool")]
+    return _Turn(texts=texts).message("tool", part)
+
+
 def _refuse_unknown(fields: dict[str, Any]) -> None:
     for key, value in fields.items():
-        if key not in _KNOWN_KEYS and _holds_text(value):
+        if key.lower() not in _KNOWN_KEYS and _holds_text(value):
             raise UserError(
                 f"the field {shown(key)} holds text that would not reach the model. "
                 "Move it into 'content', or pass --ignore-unknown-fields to leave it out."
@@ -106,30 +138,39 @@ def _refuse_unknown(fields: dict[str, Any]) -> None:
 
 
 def _holds_text(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_holds_text, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, dict):
+        return any(map(_holds_text, value.values()))
+    if isinstance(value, list):
+        return any(map(_holds_text, value))
     return isinstance(value, str) and not is_blank(value)
 
 
 def _parts(content: Any, role: str) -> list[dict[str, Any]]:
-    parts = [] if content is None else content if isinstance(content, list) else [content]
+    if content is None:
+        return []
+    parts = content if isinstance(content, list) else [content]
     if role == "tool" and isinstance(content, dict | list) and not all(map(_is_part, parts)):
         parts = [json.dumps(content, ensure_ascii=False)]  # a result that was stored parsed
-    return [{"type": "text", **(part if isinstance(part, dict) else {"text": part})} for part in parts]
+    objects = [part if isinstance(part, dict) else {"text": part} for part in parts]
+    return [{"type": "text"} | part for part in common_parts(objects)]
 
 
 def _is_part(value: Any) -> bool:
-    kind = str(value.get("type")) if isinstance(value, dict) else ""
-    return kind in _TEXT_PARTS or kind.removeprefix("input_") in ("image", "image_url", "audio", "file", "document")
+    if not isinstance(value, dict):
+        return False
+    is_gemini_result = bool(value.keys() & {"functionResponse", "function_response"})
+    return is_gemini_result or str(value.get("type")).removeprefix("input_") in _RESULT_PARTS
 
 
-def _plain_text(part: dict[str, Any]) -> str:
-    if part["type"] not in _TEXT_PARTS:
+def _plain_text(part: dict[str, Any], ignore_unknown_fields: bool) -> str:
+    if part["type"] != "text":
         raise UserError(f"a content part of type {shown(part['type'])} is not text. Replace it, or remove the row.")
-    return _part_text(part)
+    return _part_text(part, ignore_unknown_fields)
 
 
-def _part_text(part: dict[str, Any]) -> str:
+def _part_text(part: dict[str, Any], ignore_unknown_fields: bool) -> str:
+    if not ignore_unknown_fields:
+        _refuse_unknown(part)
     keys = [key for key in (*_CONTENT_KEYS, *_REASONING_KEYS) if part.get(key) is not None]
     if not keys:
         raise UserError(f"the content part {shown(part)} has no 'text'. Replace it, or remove the row.")

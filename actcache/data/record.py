@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from actcache.errors import UserError
 
 _SHORT = reprlib.Repr()
-_SHORT.maxstring, _SHORT.maxlevel = 60, 2
+_SHORT.maxstring = 60
+_SHORT.maxlevel = 2
 _MOST_LISTED = 20
 
 

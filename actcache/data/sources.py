@@ -13,7 +13,7 @@ from actcache.data.record import Record
 from actcache.errors import UserError
 
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*")
-_FILE_ENDINGS = {*FORMATS, "txt", "xlsx", "xls", "zip", "zst", "arrow"}
+_FILE_ENDINGS = {*FORMATS, "txt", "xls", "zip", "zst", "arrow"}
 
 
 def source_name(data: object) -> str:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from actcache.data.apis import common_tools
 from actcache.data.record import shown
 from actcache.data.row import ToolCall
 from actcache.data.values import as_text, is_blank, parse_json
@@ -19,7 +20,7 @@ def read_tool_calls(value: Any) -> list[ToolCall]:
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
     """The definitions, with a bare function wrapped as chat templates expect it."""
     tools = _objects(value, "tools", "Correct them, or pass --tools-column '' if the column means something else.")
-    return tuple(tool if "function" in tool or "name" not in tool else _wrapped(tool) for tool in tools)
+    return tuple(tool if "function" in tool or "name" not in tool else _wrapped(tool) for tool in common_tools(tools))
 
 
 def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +30,9 @@ def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
 def _objects(value: Any, what: str, remedy: str) -> list[dict[str, Any]]:
     if isinstance(value, str) and value.strip():
         value = parse_json(value, f"The {what} must be a list of JSON objects. {remedy}")
-    objects = [] if is_blank(value) else value if isinstance(value, list) else [value]
+    if is_blank(value):
+        return []
+    objects = value if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in objects):
         raise UserError(f"the {what} must be a list of objects, but are {shown(value)}. {remedy}")
     return objects
@@ -37,6 +40,8 @@ def _objects(value: Any, what: str, remedy: str) -> list[dict[str, Any]]:
 
 def _tool_call(call: dict[str, Any]) -> ToolCall:
     function = call.get("function") or call.get("custom") or call
+    if isinstance(function, str):  # as Inspect and AgentDojo write it
+        function = {"name": function} | {key: call[key] for key in _ARGUMENT_KEYS if key in call}
     if not isinstance(function, dict) or is_blank(function.get("name")):
         raise UserError(f"the tool call {shown(call)} has no name. Write it as {{name, arguments}}.")
     given = [function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))]

@@ -73,7 +73,8 @@ def json_value(row: Any) -> Any:
 
 
 def _whole_characters(text: str) -> str:
-    if not text.isascii() and (half := SURROGATE.search(text)):
+    half = None if text.isascii() else SURROGATE.search(text)
+    if half:
         before = text[max(0, half.start() - 30) : half.start()]
         raise UserError(
             f"{half[0]!a} after {before!r} is half a character (a lone surrogate), which no tokenizer takes. "
@@ -86,7 +87,9 @@ def _scalar(value: Any) -> Any:
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+        if math.isnan(value):
+            return None
+        return value if math.isfinite(value) else str(value)
     if type(value).__name__ in ("NAType", "NaTType"):  # by name, to spare the import of pandas
         return None
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal | UUID):
@@ -101,7 +104,9 @@ def is_blank(value: Any) -> bool:
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, list | dict):
         raise UserError(f"{what} must be text, but is {shown(value)}. Correct it, or name another column.")
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def as_name(value: Any, what: str) -> str:
