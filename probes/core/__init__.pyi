@@ -6,7 +6,7 @@ from .deployment import (
     validation_loss as validation_loss,
 )
 from .features import Features as Features, pick_sites as pick_sites
-from .guard import Guard as Guard
+from .guard import Guard as Guard, template_options_of as template_options_of
 from .outputs import OutputFolder as OutputFolder, csv_bytes as csv_bytes, local_path as local_path
 from .probe import SUFFIX as SUFFIX, Probe as Probe, Probes as Probes, load as load
 from .target import Target as Target

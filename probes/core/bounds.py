@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from scipy.special import bdtr as binomial_cdf
 
 from actcache import UserError
 
@@ -21,6 +20,8 @@ def negatives_needed(fpr: float, confidence: float = 0.95) -> int:
 
 def allowed_alarms(negatives: int, fpr: float, confidence: float) -> int:
     """The most false alarms among these negatives that still bound the true rate by `fpr` (exact binomial)."""
+    from scipy.special import bdtr as binomial_cdf  # here, so that --help does not wait for it
+
     needed = negatives_needed(fpr, confidence)
     if negatives < needed:
         raise UserError(

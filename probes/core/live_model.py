@@ -3,9 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from actcache.model import (
-    identify,
-)
+from actcache.model import identify
 from actcache.settings import ModelSpec
 from probes.core.features import check_model
 from probes.core.probe import Probe
@@ -18,11 +16,19 @@ def model_of(
     device: str,
     trust: bool,
 ) -> ModelSpec:
-    """The probes' own model and adapter, unless the user says where they are."""
+    """The probes' own model and adapter, unless the user says where they are. An empty `adapter` means none."""
     recorded = probes[0].model
-    adapter = recorded.adapter_name if adapter is None else os.fspath(adapter) or None
-    name, revision = (recorded.name, recorded.revision) if model is None else (os.fspath(model), recorded.revision)
-    spec = ModelSpec(name, revision, adapter, device, trust_remote_code=trust)
+    name = recorded.name if model is None else os.fspath(model)
+    if adapter is None:
+        # The threshold belongs to the adapter that it was set under.
+        adapter = (probes[0].calibration or {}).get("adapter", recorded.adapter_name) or ""
+    spec = ModelSpec(
+        name=name,
+        revision=recorded.revision if name == recorded.name else None,  # a commit means nothing in another repository
+        adapter=os.fspath(adapter) or None,
+        device=device,
+        trust_remote_code=trust,
+    )
     found = identify(spec)
     for probe in probes:
         check_model(probe.model, found, f"The probe {probe.name}")

@@ -18,13 +18,44 @@ class Calibration(TypedDict, total=False):
     stores: list[dict[str, Any]]  # the stores or logs that they came from
     actcache: str
     prompts_only: bool
-    reply_tokens: int | None  # the longest reply that is covered; None if no calibration reply was cut off
+    longest_reply: int  # in tokens, among the calibration exchanges
+    reply_tokens: int | None  # the length at which their replies were cut off, if any was: no longer one is covered
     sampling: dict[str, Any] | None  # how the replies were generated; None if they came with the data
     template_options: dict[str, Any]
     adapter: str | None  # the name of the adapter that the model had
     guard: str | None  # the same for all probes whose thresholds were set together
     guard_size: int
     outlook: list[dict[str, Any]]  # the `recall` to expect from so many `negatives`, starting with today's number
+    outlook_from: str  # whose positives that recall is of: calibration or validation
+
+
+def bound_text(calibration: Calibration) -> str:
+    """The promise, in words."""
+    size = calibration.get("guard_size", 1)
+    subject = "A probe alone" if size == 1 else f"A guard of {size} categories' probes together"
+    return (
+        f"{subject} flags at most {calibration['allowed_false_alarms']} of the {calibration['negatives']:,} benign "
+        f"exchanges that set its threshold. On traffic like them, its FPR is at most {calibration['fpr']:g} with "
+        f"{calibration['confidence']:.0%} confidence."
+    )
+
+
+def coverage_text(calibration: Calibration) -> str:
+    """What the promise holds for, in words."""
+    if "prompts_only" not in calibration:
+        return "The file does not record what the bound covers. Calibrate again to be sure that it covers replies."
+    if calibration["prompts_only"] or "longest_reply" not in calibration:
+        return "The guard judges prompts only: replies are unguarded."
+    if calibration.get("reply_tokens"):
+        return (
+            f"The bound covers replies of up to {calibration['reply_tokens']:,} tokens, and the guard ends them there."
+        )
+    if calibration.get("sampling") or "log" in calibration["stores"][0]:
+        return "The bound covers the model's whole replies."
+    return (
+        f"The bound covers replies like those in the data, of up to {calibration['longest_reply']:,} tokens. If the "
+        "served model did not write them, calibrate on the prompts alone, extracted with --reply."
+    )
 
 
 def prompt_length(roles: np.ndarray) -> int:

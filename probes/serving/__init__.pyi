@@ -1,4 +1,5 @@
 from .conversation import chat as chat
-from .monitor import Monitor as Monitor
+from .describing import info as info
+from .monitor import Guarded as Guarded, Monitor as Monitor
 from .scorer import Scorer as Scorer
 from .streams import Standing as Standing
