@@ -74,10 +74,12 @@ def pick_layers(layers: Layers, available: Sequence[int]) -> tuple[int, ...]:
     text = str(layers) if isinstance(layers, str | int) else ",".join(map(str, layers))
     for item in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", item)
-        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span:
             raise UserError(f"Cannot read the layers '{layers}'. Write all, 12, 0,4,8 or 10-20.")
         chosen.update(span)
-    if missing := chosen - set(available):
+    missing = chosen - set(available)
+    if missing:
         raise UserError(f"There is no layer {layers_text(missing)}. Choose from: {layers_text(available)}.")
     return tuple(sorted(chosen))
 

@@ -15,6 +15,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 WAIT_SECONDS = 600  # for a cluster's first worker
+TASKS_PER_WORKER = 3  # enough to keep all busy, without the whole job in the scheduler
+# A new worker imports the user's script before it gets its environment, so torch may have taken every core by then.
+_KEEP_THREAD_SHARE = """
+import os, torch
+torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+"""
 _TASK_LOCK = threading.Lock()
 _releases: list[Callable[[], None]] = []
 
@@ -30,7 +36,9 @@ class Workers:
         if count is not None and scheduler:
             raise UserError("Give --workers or --scheduler, not both.")
         check_positive(workers=count, gpus_per_worker=gpus_per_worker)
-        self.count, self.scheduler, self.gpus_per_worker = count, scheduler, gpus_per_worker
+        self.count = count
+        self.scheduler = scheduler
+        self.gpus_per_worker = gpus_per_worker
         self.is_cluster = bool(count or scheduler)
         self._resources = ExitStack()
         self._client: Any = None
@@ -73,11 +81,13 @@ class Workers:
 
         # Dask would set these to one thread, in this process too.
         self._resources.enter_context(dask.config.set({"distributed.nanny.pre-spawn-environ": {}}))
+        environments = worker_environments(self.count or 1, self.gpus_per_worker)
         loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
         options = {"host": "127.0.0.1", "nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+        options["preload"] = [_KEEP_THREAD_SHARE]
         workers = {
             number: {"cls": Nanny, "options": options | {"env": environment}}
-            for number, environment in enumerate(worker_environments(self.count or 1, self.gpus_per_worker))
+            for number, environment in enumerate(environments)
         }
         scheduler = {"cls": Scheduler, "options": loopback | {"port": 0}}
         return self._resources.enter_context(SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL))
@@ -89,19 +99,22 @@ class Workers:
             return
         from distributed import KilledWorker, as_completed
 
-        waiting, running = iter(items), dict[Any, Item]()
+        waiting = iter(items)
+        running: dict[Any, Item] = {}
         finished = as_completed(loop=self.client.loop)
 
         def top_up() -> None:
-            # A few tasks for each worker: enough to keep all busy, without the whole job in the scheduler.
-            for item in islice(waiting, max(0, 3 * max(1, len(self.addresses)) - len(running))):
-                running[future := self.client.submit(_alone, function, _Opaque(item), pure=False)] = item
+            wanted = TASKS_PER_WORKER * max(1, len(self.addresses))
+            for item in islice(waiting, max(0, wanted - len(running))):
+                future = self.client.submit(_alone, function, _Opaque(item), pure=False)
+                running[future] = item
                 finished.add(future)
 
         try:
             top_up()
             for future in finished:
-                result, item = future.result(), running.pop(future)
+                result = future.result()
+                item = running.pop(future)
                 top_up()
                 yield item, result
         except KilledWorker as error:
@@ -145,7 +158,8 @@ def worker_environments(count: int, gpus_per_worker: int) -> list[dict[str, str]
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     shared = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, cores // count)))
-    if not (found := torch.cuda.device_count()):
+    found = torch.cuda.device_count()
+    if not found:
         return [shared] * count
     if count * gpus_per_worker > found:
         raise UserError(

@@ -3,5 +3,5 @@ from .core import Probe as Probe, load as load
 from .evaluation import evaluate as evaluate, score as score
 from .report import explain as explain
 from .results import Results as Results
-from .serving import Monitor as Monitor, Scorer as Scorer, chat as chat
+from .serving import Monitor as Monitor, Scorer as Scorer, chat as chat, info as info
 from .training import fit as fit
