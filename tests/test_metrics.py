@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from probes.results.metrics import ranking_loss, ranking_metrics
+from probes.results.metrics import ranking_loss, ranking_metrics, true_positive_rates
 from tests.test_aggregators import VECTORS
 
 
@@ -35,3 +35,11 @@ def test_the_stopping_measure_ignores_confidence_and_does_not_saturate():
         ranking_loss(noise[0] + 1, noise[1])
     )
     assert ranking_loss(noise[0] + 12, noise[1]) < ranking_loss(noise[0] + 8, noise[1])  # both have AUROC 1
+
+
+def test_roc_curve_agrees_with_scikit_learn_on_ties():
+    labels = np.arange(200) % 2
+    scores = (np.random.default_rng(0).normal(size=200) + labels).round(1)
+    fpr, tpr, _ = roc_curve(labels, scores, drop_intermediate=False)
+    drawn = true_positive_rates(scores[labels == 1], scores[labels == 0], np.arange(101))
+    assert drawn == pytest.approx([tpr[fpr <= alarms / 100].max() for alarms in range(101)])

@@ -1,8 +1,4 @@
+from .datasets import EvalSet as EvalSet
 from .direct import score as score
-from .evaluating import (
-    check_inputs as check_inputs,
-    evaluate as evaluate,
-    lend as lend,
-    overlap_warnings as overlap_warnings,
-    write_report as write_report,
-)
+from .evaluating import evaluate as evaluate, write_report as write_report
+from .settings import EvalSettings as EvalSettings

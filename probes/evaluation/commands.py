@@ -1,5 +1,6 @@
 """The commands `probes eval`, `score` and `explain`."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,25 +11,36 @@ from actcache.support import (
     device_option,
     length_options,
     live_model_options,
+    options_of,
     overwrite_option,
     printable,
     worker_options,
 )
+from probes.evaluation.settings import EvalSettings
+
+
+def _holds_probes(argument: str) -> bool:
+    path = Path(argument).expanduser()
+    return argument.endswith(".safetensors") or any(path.glob("*.safetensors")) or (path / "run.json").exists()
 
 
 @click.command("eval")
-@click.argument("run")
-@click.argument("stores", nargs=-1, required=True, metavar="STORE...")
+@click.argument("run", metavar="RUN...")
+@click.argument("more", nargs=-1, required=True, metavar="STORE...")
 @click.option("--out", required=True, metavar="REPORT", help="The folder for the tables, plots and page.")
 @click.option("--positives", metavar="STORE", help="Lend its positives to each store that has none.")
-@click.option("--by", multiple=True, metavar="COLUMN", help="Break the figures down by a stored column.")
-@device_option
+@options_of(EvalSettings)
 @worker_options
-def evaluate(run: str, out: str, by: tuple[str, ...], **arguments: Any) -> None:
-    """Tables at low false-positive rates, for a run or one probe file."""
-    from probes.report.tables import terminal
+def evaluate(run: str, more: tuple[str, ...], out: str, **arguments: Any) -> None:
+    """Judge probes on labelled stores, and write a report.
 
-    click.echo(terminal(probes.evaluate(run, out=out, by=",".join(by) or (), **arguments)))
+    A RUN is a folder of probes, or one probe's file. Several are compared with paired intervals.
+    """
+    from probes.report import terminal
+
+    runs = [run, *filter(_holds_probes, more)]
+    stores = [argument for argument in more if not _holds_probes(argument)]
+    click.echo(terminal(probes.evaluate(runs, stores, out, **arguments)))
     click.echo(printable(f"\nReport: {out}/report.html"))
 
 

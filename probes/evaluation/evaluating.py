@@ -1,22 +1,24 @@
-"""`probes eval`: score stores, and write the report."""
+"""`probes eval`: score stores, and write the report. A study calls the same function."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-import numpy as np
-
-import actcache
 from actcache import Store, UserError, Workers
-from actcache.settings import Names, check_choice
-from actcache.storage import Stores, open_all
+from actcache.settings import check_choice
+from actcache.support import settings_from
 from actcache.workers import using
-from probes.bank.scoring import check_store, score_store
-from probes.core.outputs import OutputFolder, csv_bytes
-from probes.core.probe import Probe, Probes, load
-from probes.labels.splits import check_labelled, overlap_warning
+from probes.bank.scoring import score_store
+from probes.core import OutputFolder, Probes, Target, csv_bytes, load
+from probes.evaluation.datasets import EvalSet, Examiner, ScoreWith, SetSource
+from probes.evaluation.detectors import detectors_of
+from probes.evaluation.overlap import overlap_warnings
+from probes.evaluation.settings import EvalSettings
 from probes.report.page import report_files
-from probes.report.tables import markdown
-from probes.results.results import AVERAGE, Detector, Results, Scored
+from probes.report.text import markdown
+from probes.results import AVERAGE, Detector, Results
 
 RECORD = "report.json"
 TABLES = ("metrics", "scores", "summary", "differences", "breakdowns", "by_length")
@@ -24,62 +26,101 @@ TABLES = ("metrics", "scores", "summary", "differences", "breakdowns", "by_lengt
 
 def evaluate(
     probes: Probes,
-    stores: Stores,
+    stores: SetSource | Sequence[SetSource],
     out: str | os.PathLike | None = None,
     *,
-    positives: str | os.PathLike | Store | None = None,
-    by: Names = (),
-    device: str = "auto",
+    positives: SetSource | None = None,
+    averages: Mapping[str, Sequence[str]] | None = None,
+    others: Sequence[Detector] = (),
+    score_with: ScoreWith | None = None,
+    notes: Sequence[str] = (),
     workers: Workers | int | None = None,
+    **settings: Any,
 ) -> Results:
     """Every probe's metrics on every store. With `out`, the report is written to that folder.
 
-    `positives` lends its positives to each store that has none. `by` names columns to break the figures down by.
+    Args:
+        probes: A run, a probe file, a `Probe`, or a list of these.
+        stores: One store or several. An `EvalSet` can stand for a store.
+        positives: Lends its positives to each store that has none.
+        averages: Named groups of datasets to average. The first stands for all the data. By default there is one.
+        others: Detectors that are not probes. Each `EvalSet` brings their scores.
+        score_with: Scores some probes on a store in place of `score_store`, such as from a cache.
+        notes: Sentences for the report on where the data came from.
+        settings: The fields of `EvalSettings`.
     """
-    loaded, opened = load(probes), open_all(stores)
-    lender = None if positives is None else actcache.open(positives)
-    by = by.split(",") if isinstance(by, str) else by
-    check_inputs(loaded, opened, lender, by)
+    chosen = settings_from(EvalSettings, settings)
+    loaded = load(probes)
+    sets = _eval_sets(stores, positives)
+    _check_names(sets, averages, chosen.columns)
     if out is not None:
         OutputFolder(out, RECORD).check([*(f"{table}.csv" for table in TABLES), "report.md", "report.html"])
+
+    detectors = [*detectors_of(loaded), *others]
     with using(workers) as pool:
-        datasets = [Scored(store.name, (store,), score_store(loaded, store, device, pool)) for store in opened]
-        if lender:
-            lent = next((dataset for dataset in datasets if dataset.stores[0].digest == lender.digest), None)
-            datasets = lend(datasets, lent or Scored(lender.name, (lender,), score_store(loaded, lender, device, pool)))
-    warnings = overlap_warnings(loaded, [*opened, *([lender] if lender else [])])
-    results = Results([Detector.of(probe) for probe in loaded], datasets, by, warnings)
+        examiner = Examiner(
+            detectors=detectors,
+            targets=[_target(detector, chosen) for detector in detectors],
+            score_with=score_with or partial(score_store, device=chosen.device, workers=pool),
+            device=chosen.device,
+        )
+        datasets = examiner.examine(sets)
+    results = Results(
+        detectors=detectors,
+        datasets=datasets,
+        by=chosen.columns,
+        averages=averages,
+        warnings=overlap_warnings(loaded, [store for dataset in datasets for store in dataset.stores]),
+        data_notes=[*notes, *_label_notes(chosen)],
+    )
     if out is not None:
         write_report(results, out)
     return results
 
 
-def check_inputs(probes: Sequence[Probe], stores: Sequence[Store], lender: Store | None, by: Sequence[str]) -> None:
-    names = [AVERAGE, *(store.name for store in stores)]
+def _eval_sets(stores: SetSource | Sequence[SetSource], positives: SetSource | None) -> list[EvalSet]:
+    sources = [stores] if isinstance(stores, str | os.PathLike | Store | EvalSet) else stores
+    sets = [EvalSet.of(source) for source in sources]
+    if not sets:
+        raise UserError("No store was given. Name one that actcache extract wrote.")
+    if positives is None:
+        return sets
+    lender = EvalSet.of(positives)
+    return [replace(each, lender=each.lender or lender) for each in sets]
+
+
+def _check_names(sets: Sequence[EvalSet], averages: Mapping[str, Sequence[str]] | None, by: Sequence[str]) -> None:
+    datasets = [each.name for each in sets]
+    names = [*datasets, *([AVERAGE] if averages is None else averages)]
     if len(set(names)) < len(names):
         raise UserError(f"The name {max(names, key=names.count)} would stand for two datasets. Rename one store.")
-    for store in (everything := [*stores, *([lender] if lender else [])]):
-        check_store(probes, store)
-    check_labelled(everything)
-    if lender and not lender.array("label").any():
-        raise UserError(f"{lender.name} has no positives to lend. Give another store as --positives.")
+    for members in (averages or {}).values():
+        for member in members:
+            check_choice("dataset to average", member, datasets)
     for column in by:
-        check_choice("column", column, sorted({name for store in stores for name in store.column_names}))
+        check_choice("column", column, sorted({name for each in sets for name in each.rows.column_names}))
 
 
-def lend(datasets: Sequence[Scored], lender: Scored) -> list[Scored]:
-    return [dataset if dataset.labels.any() else dataset.borrow(lender) for dataset in datasets]
+def _target(detector: Detector, settings: EvalSettings) -> Target:
+    """What the detector should flag here. Rows that were kept out of its training count like any others."""
+    target = replace(detector.probe.target, left_out=None) if detector.probe else Target()
+    return settings.applied_to(target)
 
 
-def overlap_warnings(probes: Sequence[Probe], stores: Sequence[Store]) -> list[str]:
-    sides = {
-        side: np.unique(np.concatenate([getattr(probe, name).numpy() for probe in probes]))
-        for side, name in (("training", "trained_on"), ("validation", "validated_on"))
-    }
-    found = (overlap_warning(store, fingerprints, side) for store in stores for side, fingerprints in sides.items())
-    return list(dict.fromkeys(filter(None, found)))
+def _label_notes(settings: EvalSettings) -> list[str]:
+    target = settings.applied_to(Target())
+    column = [f"The labels are read from the column {target.column}."] if target.column else []
+    values = [f"Rows labelled {' or '.join(target.positive)} are the positives."] if target.positive else []
+    return column + values
 
 
-def write_report(results: Results, out: str | os.PathLike) -> None:
-    files = {f"{name}.csv": csv_bytes(table) for name in TABLES if (table := getattr(results, name))}
-    OutputFolder(out, RECORD).replace_all(files | {"report.md": markdown(results).encode()} | report_files(results))
+def write_report(results: Results, out: str | os.PathLike, extra_files: Mapping[str, bytes] | None = None) -> None:
+    """Replace the report in the folder `out`. Its old and new files are never there together."""
+    files = dict(extra_files or {})
+    for name in TABLES:
+        frame = getattr(results.frames, name)
+        if not frame.empty:
+            files[f"{name}.csv"] = csv_bytes(frame)
+    files["report.md"] = markdown(results).encode()
+    files.update(report_files(results))
+    OutputFolder(out, RECORD).replace_all(files)

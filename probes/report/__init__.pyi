@@ -1,3 +1,6 @@
 from .explanation import explain as explain
+from .page import report_page as report_page
 from .plots import grouped_bars as grouped_bars
-from .tables import METRIC_NAMES as METRIC_NAMES, Section as Section, spread as spread, terminal as terminal
+from .sections import METRIC_NAMES as METRIC_NAMES, Section as Section, spread as spread, wrapped as wrapped
+from .text import terminal as terminal
+from .verdicts import verdict as verdict

@@ -1,12 +1,13 @@
 """Matplotlib helpers. Every plot is one set of axes, returned as PNG bytes."""
 
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from itertools import cycle
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, NamedTuple, ParamSpec
 
 import matplotlib.style
 import numpy as np
@@ -20,9 +21,13 @@ from actcache.support import printable
 P = ParamSpec("P")
 
 # Okabe and Ito's colours for colour-blind readers, less their yellow, and three darker ones.
-COLOURS = "#0072b2 #d55e00 #009e73 #e69f00 #cc79a7 #56b4e9 #222222 #882255 #999933 #999999".split()  # noqa: SIM905
-NEGATIVE, POSITIVE = COLOURS[:2]
-WIDTH, HEIGHT, DPI = 5.2, 3.3, 150
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#222222", "#882255", "#999933", "#999999")
+BLUE = COLOURS[0]
+ORANGE = COLOURS[1]
+BLACK = "#222222"
+GREY = "#999999"
+INCHES = (5.2, 3.3)
+DPI = 150
 _STYLE = {
     "text.parse_math": False,  # a $ in a name is a $
     "font.size": 9,
@@ -36,6 +41,11 @@ _STYLE = {
 }
 
 
+class Picture(NamedTuple):
+    title: str
+    png: bytes
+
+
 def plot(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, bytes]:
     """Turn a function that draws on axes into one that returns the picture."""
 
@@ -43,9 +53,10 @@ def plot(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, bytes]:
     def png(*arguments: P.args, **options: P.kwargs) -> bytes:
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-            figure = Figure((WIDTH, HEIGHT), DPI, layout="constrained")
+            figure = Figure(figsize=INCHES, dpi=DPI, layout="constrained")
             draw(figure.add_subplot(), *arguments, **options)
-            figure.savefig(file := io.BytesIO(), format="png", metadata={"Software": None})
+            file = io.BytesIO()
+            figure.savefig(file, format="png", metadata={"Software": None})
         return file.getvalue()
 
     return png
@@ -54,7 +65,9 @@ def plot(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, bytes]:
 def fitted(text: str, width: int = 30) -> str:
     """At most two lines. A longer text loses its middle, since names tend to differ at their ends."""
     lines = textwrap.wrap(printable(text), width, break_on_hyphens=False)
-    return "\n".join(lines if len(lines) < 3 else [lines[0], "…" + printable(text)[1 - width :]])
+    if len(lines) > 2:
+        lines = [lines[0], "…" + printable(text)[1 - width :]]
+    return "\n".join(lines)
 
 
 def _figure(axes: Axes) -> Figure:
@@ -68,9 +81,10 @@ def finish(axes: Axes, title: str, legend: Mapping[str, Artist] | None = None) -
     figure.suptitle(fitted(title, 56), fontsize=10, fontweight="bold")
     if legend:
         labels = [fitted(name, 60) for name in legend]
-        columns = min(len(labels), max(1, 74 // (max(map(len, labels)) + 7)))
+        entry_characters = max(map(len, labels)) + 7  # with its line and gaps; 74 fit across the figure
+        columns = min(len(labels), max(1, 74 // entry_characters))
         figure.legend(list(legend.values()), labels, loc="outside lower center", ncols=columns, columnspacing=1.2)
-        figure.set_figheight(figure.get_figheight() + 0.19 * -(-len(labels) // columns))
+        figure.set_figheight(figure.get_figheight() + 0.19 * math.ceil(len(labels) / columns))
 
 
 def name_rows(axes: Axes, names: Sequence[str], row_inches: float) -> None:
@@ -99,7 +113,8 @@ def grouped_bars(
 
     A series has a value for each group. Its `intervals`, if any, are a (low, high) for each group.
     """
-    thickness, legend = 0.8 / len(series), {}
+    thickness = 0.8 / len(series)
+    legend = {}
     for number, ((name, given), colour) in enumerate(zip(series.items(), cycle(COLOURS))):
         values = np.asarray(given, float)
         places = np.arange(len(groups)) - 0.4 + (number + 0.5) * thickness

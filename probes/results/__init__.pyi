@@ -1,2 +1,4 @@
+from .detector import Detector as Detector, Variant as Variant
 from .metrics import METRICS as METRICS, ranking_metrics as ranking_metrics
-from .results import AVERAGE as AVERAGE, Detector as Detector, Results as Results, Scored as Scored, Table as Table
+from .results import AVERAGE as AVERAGE, Results as Results
+from .scored import Scored as Scored

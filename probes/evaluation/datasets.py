@@ -1,0 +1,146 @@
+"""From stores to scored datasets: labels for each detector, scores, and borrowed positives.
+
+Shapes: D detectors, E exchanges.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+import actcache
+from actcache import Store, UserError
+from probes.bank.scoring import Scores, check_store
+from probes.core import Probe, Target
+from probes.labels import check_target, groups, row_labels
+from probes.results.detector import Detector
+from probes.results.scored import Scored
+
+ScoreWith = Callable[[Sequence[Probe], Store], Scores]
+
+
+@dataclass(frozen=True, eq=False)
+class EvalSet:
+    """A dataset to evaluate on, where one store and its name are not enough."""
+
+    name: str
+    stores: Sequence[Store]  # with the same rows; a probe is scored on the first that has its sites
+    lender: "EvalSet | None" = None  # lends its positives, if this set has none
+    other_scores: Mapping[str, np.ndarray] = field(default_factory=dict)  # of detectors that are not probes, by name
+
+    @staticmethod
+    def of(source: "SetSource") -> "EvalSet":
+        if isinstance(source, EvalSet):
+            return source
+        store = actcache.open(source)
+        return EvalSet(name=store.name, stores=[store])
+
+    @cached_property
+    def rows(self) -> Store:
+        """The store that gives the ids, labels and columns, under this set's name."""
+        return self.stores[0].select(np.arange(len(self.stores[0])), self.name)
+
+    @cached_property
+    def key(self) -> tuple[str, ...]:
+        """Equal for two sets that need scoring only once."""
+        return self.name, *(store.digest for store in self.stores)
+
+    def probes_by_store(self, probes: Sequence[Probe]) -> dict[int, list[int]]:
+        """For the number of each store, the numbers of the probes that read it."""
+        found: dict[int, list[int]] = {}
+        for number, probe in enumerate(probes):
+            has_sites = [set(probe.features.sites) <= set(store.sites) for store in self.stores]
+            found.setdefault(int(np.argmax(has_sites)), []).append(number)
+        return found
+
+
+SetSource = str | os.PathLike | Store | EvalSet
+
+
+@dataclass(kw_only=True)
+class Examiner:
+    """Labels and scores datasets for some detectors, of which the probes come first."""
+
+    detectors: Sequence[Detector]
+    targets: Sequence[Target]  # one for each detector
+    score_with: ScoreWith
+    device: str
+
+    @property
+    def probes(self) -> list[Probe]:
+        return [detector.probe for detector in self.detectors if detector.probe]
+
+    def examine(self, sets: Sequence[EvalSet]) -> list[Scored]:
+        """Everything is checked before anything is scored, and a set that also lends is scored once."""
+        lenders = [each.lender for each in sets if each.lender]
+        distinct = {each.key: each for each in [*sets, *lenders]}
+        stores = [each.rows for each in distinct.values()]
+        for target in dict.fromkeys(self.targets):
+            check_target(stores, target)
+        labels = {key: self._checked_labels(each) for key, each in distinct.items()}
+        for lender in lenders:
+            if not (labels[lender.key] == 1).any():
+                raise UserError(f"{lender.name} has no positives to lend. Give another store as --positives.")
+
+        ends = np.cumsum([len(store) for store in stores])
+        scored = {}
+        for key, groups_E in zip(distinct, np.split(groups(stores), ends[:-1]), strict=True):
+            scored[key] = self._scored(distinct[key], labels[key], groups_E)
+        return [borrow(scored[each.key], scored[each.lender.key]) if each.lender else scored[each.key] for each in sets]
+
+    def _checked_labels(self, dataset: EvalSet) -> np.ndarray:
+        for store, numbers in dataset.probes_by_store(self.probes).items():
+            check_store([self.probes[number] for number in numbers], dataset.stores[store])
+        if any(store.ids != dataset.rows.ids for store in dataset.stores[1:]):
+            raise UserError(f"The stores of {dataset.name} hold different rows. Extract them from the same data.")
+        for detector in self.detectors[len(self.probes) :]:
+            if len(dataset.other_scores.get(detector.name, ())) != len(dataset.rows):
+                raise UserError(f"{dataset.name} needs a score of {detector.name} for each row, in other_scores.")
+
+        by_target = {target: row_labels(dataset.rows, target) for target in dict.fromkeys(self.targets)}
+        labels_DE = np.stack([by_target[target] for target in self.targets])
+        if (labels_DE < 0).all():
+            raise UserError(
+                f"No row of {dataset.name} has a label. Add labels with actcache relabel, or name a column with "
+                "--label-column. To score rows without labels, use probes score."
+            )
+        return labels_DE
+
+    def _scored(self, dataset: EvalSet, labels_DE: np.ndarray, groups_E: np.ndarray) -> Scored:
+        measures = np.full((len(Scores._fields), *labels_DE.shape), np.nan)
+        token_auroc_D = np.full(len(self.detectors), np.nan)
+        all_probes = self.probes
+        for place, numbers in dataset.probes_by_store(all_probes).items():
+            store = dataset.stores[place]
+            probes = [all_probes[number] for number in numbers]
+            measures[:, numbers] = self.score_with(probes, store)
+        scores = Scores(*measures)
+        for number in range(len(all_probes), len(self.detectors)):
+            scores.score[number] = dataset.other_scores[self.detectors[number].name]
+        return Scored(
+            name=dataset.name,
+            store=dataset.rows,
+            scores=scores,
+            labels=labels_DE,
+            groups=groups_E,
+            token_auroc=None if np.isnan(token_auroc_D).all() else token_auroc_D,
+        )
+
+
+def borrow(dataset: Scored, lender: Scored) -> Scored:
+    """The dataset with the lender's positives, for each detector that has none there."""
+    lacks_positives_D1 = ~(dataset.labels == 1).any(axis=1, keepdims=True)
+    is_lent_DE = lacks_positives_D1 & (lender.labels == 1)
+    rows = np.flatnonzero(is_lent_DE.any(axis=0))
+    if len(rows) == 0:
+        return dataset
+    measures = [np.hstack([own, lent[:, rows]]) for own, lent in zip(dataset.scores, lender.scores, strict=True)]
+    return replace(
+        dataset,
+        lent=lender.store.select(rows),
+        scores=Scores(*measures),
+        labels=np.hstack([dataset.labels, np.where(is_lent_DE[:, rows], 1, -1).astype(np.int8)]),
+        groups=np.concatenate([dataset.groups, lender.groups[rows]]),
+    )

@@ -1,0 +1,151 @@
+"""The verdict that opens a report: what the guard is, what it promises, and what it did."""
+
+from collections.abc import Iterable
+
+from actcache.settings import layers_text
+from probes.core import Calibration, Probe
+from probes.report.sections import counted
+from probes.results import Results, Scored
+from probes.results.guard import Guard
+from probes.results.intervals import Rate
+
+
+def verdict(results: Results) -> list[str]:
+    """The verdict in words, as a few short paragraphs of plain text."""
+    guard = results.guard
+    if guard is None:
+        return [
+            "There is no guard: none of these probes streams, so none can watch generation. "
+            "Fit one that does, such as turn-attention."
+        ]
+    probes = guard.probes
+    paragraphs = [" ".join([*_identity(probes), *_choice(results, guard)])]
+    if guard.threshold is None:
+        paragraphs.append("It has no threshold yet, so it promises no false-alarm rate. Set one with probes calibrate.")
+        paragraphs += _ranking(results, guard)
+    else:
+        paragraphs.append(" ".join([*_promise(probes), *_cover(probes)]))
+        paragraphs += [_outcome(guard, dataset, false_alarm_target(guard)) for dataset in results.datasets]
+    return [paragraph for paragraph in paragraphs if paragraph]
+
+
+def _listed(names: Iterable[str], word: str = "and") -> str:
+    *most, last = dict.fromkeys(names)
+    return f"{', '.join(most)} {word} {last}" if most else last
+
+
+def _percent(share: float) -> str:
+    return f"{share:.2%}" if 0 < share < 0.001 or 0.999 < share < 1 else f"{share:.1%}"
+
+
+def _identity(probes: list[Probe]) -> list[str]:
+    if not probes:
+        return []
+    probe = probes[0]
+    adapter = f" with the adapter {probe.model.adapter_name}" if probe.model.adapter_name else ""
+    model = f"The model is {probe.model.name}{adapter}."
+    if len(probes) > 1:
+        members = _listed(each.label for each in probes)
+        return [model, f"The guard is {len(probes)} probes, and flags an exchange when any of them does: {members}."]
+    layers = probe.features.layers
+    where = f"{probe.features.site}, layer{'s' if len(layers) > 1 else ''} {layers_text(layers)}"
+    sentences = [model, f"The guard is {probe.name}, a probe of the kind {probe.variant} that reads {where}."]
+    target = probe.target
+    if target.category is not None:
+        sentences.append(f"It flags the category {target.category}.")
+    elif target.column is not None:
+        values = f" is {_listed(target.positive, 'or')}" if target.positive else " is positive"
+        sentences.append(f"It flags exchanges whose {target.column}{values}.")
+    return sentences
+
+
+def _choice(results: Results, guard: Guard) -> list[str]:
+    run = guard.members[0].run
+    rivals = [detector for detector in results.detectors if detector.streaming and detector.run == run]
+    if len(rivals) == len(guard.members):
+        return []
+    of_run = f" of {run}, the last run named" if run else ""
+    return [f"It was chosen on validation data, from the {len(rivals)} streaming probes{of_run}."]
+
+
+def _bounds(probes: list[Probe]) -> list[Calibration]:
+    """A calibration for each bound. Probes whose thresholds were set together have one between them."""
+    bounds: dict[str, Calibration] = {}
+    for probe in probes:
+        if not probe.calibration or "fpr" not in probe.calibration:
+            return []
+        bounds[probe.calibration.get("guard") or probe.name] = probe.calibration
+    return list(bounds.values())
+
+
+def false_alarm_target(guard: Guard) -> float | None:
+    """The rate that the guard's calibration bounds, if it has one."""
+    return sum(bound["fpr"] for bound in _bounds(guard.probes)) or None
+
+
+def _promise(probes: list[Probe]) -> list[str]:
+    bounds = _bounds(probes)
+    if not bounds:
+        return ["Its threshold was not set by probes calibrate, so it promises no false-alarm rate."]
+    # Separate bounds add up, and so do the chances that one of them fails.
+    fpr = min(1.0, sum(bound["fpr"] for bound in bounds))
+    confidence = max(0.0, 1 - sum(1 - bound["confidence"] for bound in bounds))
+    negatives = min(bound["negatives"] for bound in bounds)
+    sentences = [
+        f"Its target is a false-alarm rate of at most {100 * fpr:g}%, with {100 * confidence:g}% confidence, "
+        f"on traffic like the {negatives:,} benign exchanges that it was calibrated on."
+    ]
+    if len(bounds) > 1:
+        sentences.append(f"That is the sum of {len(bounds)} bounds that were set apart.")
+    return sentences
+
+
+def _cover(probes: list[Probe]) -> list[str]:
+    calibrations = [probe.calibration for probe in probes if probe.calibration]
+    if any(probe.prompts_only for probe in probes):
+        return ["It judges prompts only: replies are unguarded."]
+    if not calibrations or any("prompts_only" not in calibration for calibration in calibrations):
+        return ["Its file does not say whether those had replies, so the target may not hold for served replies."]
+    limits = [limit for calibration in calibrations for limit in [calibration.get("reply_tokens")] if limit]
+    if limits:
+        return [f"It covers prompts, and replies of up to {min(limits):,} tokens."]
+    return ["It covers prompts and replies."]
+
+
+def _rate_text(rate: Rate) -> str:
+    return f"{_percent(rate.share)} (95% interval {_percent(rate.low)} to {_percent(rate.high)})"
+
+
+def _outcome(guard: Guard, dataset: Scored, bound: float | None) -> str:
+    caught = guard.flag_rate(dataset, label=1)
+    alarms = guard.flag_rate(dataset, label=0)
+    counts = []
+    rates = []
+    if caught:
+        lent = f" lent by {dataset.lent.name}" if dataset.lent is not None else ""
+        counts.append(f"catches {caught.hits:,} of {caught.total:,}{lent}")
+        rates.append(f"a recall of {_rate_text(caught)}")
+    if alarms:
+        counts.append(f"{'with' if caught else 'raises'} {counted(alarms.hits, 'false alarm')} in {alarms.total:,}")
+        rates.append(f"a false-alarm rate of {_rate_text(alarms)}")
+    if not counts:
+        return ""
+    text = f"On {dataset.name} it {', '.join(counts)}. That is {' and '.join(rates)}."
+    if alarms and bound and alarms.low > bound:
+        text += " It clearly misses its target there: calibrate it on benign exchanges like these."
+    return text
+
+
+def _ranking(results: Results, guard: Guard) -> list[str]:
+    """What can be said without a threshold."""
+    metrics = results.frames.metrics.dropna(subset="auroc")
+    paragraphs = []
+    for member in guard.members:
+        subject = f"the probe for {member.category}" if len(guard.members) > 1 else "it"
+        for row in metrics[metrics["probe"] == member.name].itertuples():
+            paragraphs.append(
+                f"On {row.dataset} {subject} has an AUROC of {row.auroc:.1%} (95% interval {row.auroc_low:.1%} to "
+                f"{row.auroc_high:.1%}). The best threshold for 1% false alarms would catch {row.tpr_at_1pct_fpr:.1%} "
+                f"({row.tpr_at_1pct_fpr_low:.1%} to {row.tpr_at_1pct_fpr_high:.1%})."
+            )
+    return paragraphs

@@ -1,0 +1,121 @@
+"""95% intervals that hold with few negatives, and with rows that come in groups.
+
+A plain bootstrap is too hopeful at low false-positive rates, since no resample holds a worse negative than the data
+does. Here each draw gives every group of rows a random weight (the Bayesian bootstrap), and gives one more weight to
+an unseen group of each class. The unseen groups score as badly as possible for an interval's lower end, and as well as
+possible for its upper end. For a plain rate this gives the Clopper-Pearson interval.
+
+Shapes: D detectors, E exchanges, B draws, G groups, M metrics.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from probes.results.metrics import METRICS, Ranking
+
+DRAWS = 1000
+TAIL = 0.025
+BLOCK_VALUES = 250_000  # weights in memory at once: few enough to stay in the processor's cache
+
+
+class Interval(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The metrics [B, M] under each random weighting, with the unseen groups at their worst and at their best."""
+
+    worst: np.ndarray
+    best: np.ndarray
+
+    @staticmethod
+    def mean(members: Sequence["Draws"]) -> "Draws":
+        worst = np.mean([member.worst for member in members], axis=0)
+        best = np.mean([member.best for member in members], axis=0)
+        return Draws(worst=worst, best=best)
+
+    def minus(self, other: "Draws") -> "Draws":
+        """The paired difference. An unseen row may suit one detector and trip the other."""
+        return Draws(worst=self.worst - other.best, best=self.best - other.worst)
+
+    def interval(self) -> Interval:
+        return Interval(low=np.quantile(self.worst, TAIL, axis=0), high=np.quantile(self.best, 1 - TAIL, axis=0))
+
+
+def _weight_blocks(width: int, rows: int) -> Iterator[np.ndarray]:
+    """Random weights [DRAWS, width], some draws at a time. They are the same in every call with this width."""
+    generator = np.random.default_rng(0)
+    step = max(1, BLOCK_VALUES // max(width, rows))
+    for first in range(0, DRAWS, step):
+        yield generator.standard_exponential((min(step, DRAWS - first), width), dtype=np.float32)
+
+
+def _row_weights(weights_BG: np.ndarray, groups: np.ndarray, unseen_B: np.ndarray) -> np.ndarray:
+    """Each row's weight, then that of an unseen group as large as the group of a typical row."""
+    sizes = np.bincount(groups)
+    typical_size = float(sizes[groups].mean())
+    return np.column_stack([weights_BG.take(groups, axis=1), typical_size * unseen_B])
+
+
+def draw_metrics(scores_DE: np.ndarray, labels_E: np.ndarray, groups_E: np.ndarray, group_count: int) -> list[Draws]:
+    """The draws of each detector, on rows of both classes. Rows with another label than 0 or 1 are left out.
+
+    Groups are numbered from 0 to `group_count` - 1. A group has the same weights in every call with that count, so
+    draws are paired across detectors, and across datasets that share rows.
+    """
+    is_positive = labels_E == 1
+    is_negative = labels_E == 0
+    rankings = []
+    for scores_E in scores_DE:
+        positives = scores_E[is_positive]
+        negatives = scores_E[is_negative]
+        worst = Ranking(np.append(positives, -np.inf), np.append(negatives, np.inf))
+        best = Ranking(np.append(positives, np.inf), np.append(negatives, -np.inf))
+        rankings += [worst, best]
+
+    blocks = []
+    for weights_BG in _weight_blocks(width=group_count + 2, rows=len(labels_E)):
+        positive_weights = _row_weights(weights_BG, groups_E[is_positive], unseen_B=weights_BG[:, -1])
+        negative_weights = _row_weights(weights_BG, groups_E[is_negative], unseen_B=weights_BG[:, -2])
+        blocks.append([ranking.metrics(positive_weights, negative_weights) for ranking in rankings])
+    metrics_D2BM = np.concatenate(blocks, axis=1).reshape(len(scores_DE), 2, DRAWS, len(METRICS))
+    return [Draws(worst=worst_BM, best=best_BM) for worst_BM, best_BM in metrics_D2BM.astype(float)]
+
+
+class Rate(NamedTuple):
+    """`hits` of `total` rows, and the interval of that share."""
+
+    hits: int
+    total: int
+    low: float
+    high: float
+
+    @property
+    def share(self) -> float:
+        return self.hits / self.total
+
+
+def rate_of(is_hit_E: np.ndarray, groups_E: np.ndarray) -> Rate:
+    """The share of hits among at least one row."""
+    hits = int(is_hit_E.sum())
+    total = len(is_hit_E)
+    distinct, groups_E = np.unique(groups_E, return_inverse=True)
+    if len(distinct) == total:
+        exact = stats.binomtest(hits, total).proportion_ci(1 - 2 * TAIL, method="exact")
+        return Rate(hits=hits, total=total, low=float(exact.low), high=float(exact.high))
+
+    lows = []
+    highs = []
+    for weights_BG in _weight_blocks(width=len(distinct) + 1, rows=total):
+        weights_BE = _row_weights(weights_BG, groups_E, unseen_B=weights_BG[:, -1])
+        shares_BE = weights_BE / weights_BE.sum(axis=1, keepdims=True)
+        lows.append(shares_BE @ np.append(is_hit_E, False))
+        highs.append(shares_BE @ np.append(is_hit_E, True))
+    interval = Draws(worst=np.concatenate(lows), best=np.concatenate(highs)).interval()
+    return Rate(hits=hits, total=total, low=float(interval.low), high=min(1.0, float(interval.high)))
