@@ -18,6 +18,7 @@ from probes.core.probe import Probe
 if TYPE_CHECKING:
     from actcache.model import Reference
 
+# On SmolLM2-135M, bfloat16 is off by 3% and FP8 by up to 9%; 4-bit weights and the untuned base by over 20%.
 TOLERANCE = 0.15
 
 

@@ -22,6 +22,7 @@ from probes.core.threshold import Calibration
 
 SUFFIX = ".safetensors"
 RUN_RECORD = "run.json"
+CALIBRATION_RECORD = "calibration.json"
 _PLAIN_FIELDS = ("variant", "seed", "signature", "training", "calibration", "rank", "template_options")
 
 
@@ -159,15 +160,20 @@ def _load_all(sources: Probes) -> list[Probe]:
 
 
 def _load_folder(path: Path) -> list[Probe]:
-    record_path = path / RUN_RECORD
-    record = parse(record_path.read_bytes()) if record_path.is_file() else None
-    if isinstance(record, dict) and record.get("finished") is False:
+    if _is_unfinished(path / RUN_RECORD):
         raise UserError(f"The run {path} is unfinished. Run the same probes fit command again to finish it.")
+    if _is_unfinished(path / CALIBRATION_RECORD):
+        raise UserError(f"The guard {path} is unfinished. Run the same probes calibrate command with --overwrite.")
     files = sorted(path.glob(f"[!.]*{SUFFIX}"))
     if not files:
         raise UserError(f"There is no probe at {path}. Give a {SUFFIX} file, or the --out folder of probes fit.")
     kinds = list(AGGREGATORS)
     return sorted(map(Probe.read, files), key=lambda probe: (probe.features.site, kinds.index(probe.aggregator.name)))
+
+
+def _is_unfinished(record_path: Path) -> bool:
+    record = parse(record_path.read_bytes()) if record_path.is_file() else None
+    return isinstance(record, dict) and record.get("finished") is False
 
 
 def _repeated_name(probes: list[Probe]) -> str | None:
