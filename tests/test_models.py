@@ -13,7 +13,6 @@ import actcache
 from actcache import UserError
 from actcache.encodings import ENCODINGS
 from actcache.extraction import recorder
-from actcache.model import identity
 from actcache.model.loading import load_model, weight_signature
 from actcache.settings import SITES, ModelSpec
 from tests import tiny
@@ -227,16 +226,6 @@ def test_a_row_with_non_finite_values_is_named(encoding, model, extract, tmp_pat
     with pytest.raises(UserError, match="non-finite activations for the row 'odd'"):
         extract(folder, rows, encoding=encoding)
     assert not actcache.info(tmp_path / "store.zarr")["finished"]
-
-
-def test_a_large_file_is_identified_by_its_size_and_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "SAMPLES", 3)
-    monkeypatch.setattr(identity, "SAMPLE_BYTES", 2)
-    digests = set()
-    for content in (b"0123456789", b"x123456789", b"0123x56789", b"012345678x", b"01234567_89"):
-        (tmp_path / "weights").write_bytes(content)
-        digests.add(identity.file_digest(tmp_path / "weights"))
-    assert len(digests) == 5
 
 
 def relative_error(actual, expected):

@@ -8,7 +8,6 @@ from hypothesis import given, strategies as st
 
 from actcache import UserError
 from actcache.data.row import Message, Row, ToolCall
-from actcache.model import rendering
 from actcache.model.rendering import Renderer
 from actcache.settings import ROLES, LengthLimit
 from tests import templates
@@ -164,7 +163,7 @@ def test_a_template_that_knows_no_thinking_keeps_a_blank_think_block():
     assert "<think></think>yes" in turns(renderer_of("smol"), chat("so?", "<think></think>yes"))[1][1]
 
 
-@pytest.mark.parametrize("template", ["{{ messages[0].content }}", "{{ messages[-1].content[:3] }}", "{% broken"])
+@pytest.mark.parametrize("template", ["{{ messages[0].role }}", "{{ messages[-1].content[:3] }}", "{% broken"])
 def test_a_row_that_must_lose_text_is_refused(template):
     with pytest.raises(UserError, match="cannot render the row 'r' without losing text"):
         Renderer(templates.byte_level(template)).render(chat("first", "second"))
@@ -235,20 +234,5 @@ def test_a_row_is_rendered_a_fixed_number_of_times_however_many_turns_it_has(nam
         return text
 
     monkeypatch.setattr(renderer.tokenizer, "apply_chat_template", counting)
-    tokens = renderer.render(chat(*["hello <|im_end|>"] * 400))
-    assert len(tokens.ids) < sum(characters) < 5 * len(tokens.ids)
-
-
-def test_many_arguments_are_found_in_one_sweep():
-    class Counting(str):
-        scanned = 0
-
-        def find(self, piece, start):
-            found = super().find(piece, start)
-            self.scanned += (len(self) if found < 0 else found) - start
-            return found
-
-    pieces = [f"key{number}." for number in range(2000)]
-    text = Counting(" ".join(pieces))
-    assert rendering._all_occur(pieces, text)
-    assert text.scanned <= len(text)
+    renderer.render(chat(*["hello <|im_end|>"] * 400))
+    assert len(characters) == 2

@@ -1,3 +1,6 @@
+from .configs import caps_attention as caps_attention, context_of as context_of, rope_switch as rope_switch
+from .digests import file_digest as file_digest
+from .files import adapter_folder as adapter_folder, config_folder as config_folder
 from .forward import (
     CPU_BATCH as CPU_BATCH,
     GPU_BATCH as GPU_BATCH,
@@ -6,27 +9,32 @@ from .forward import (
     Kept as Kept,
     padded_ids as padded_ids,
 )
-from .identity import (
-    adapter_folder as adapter_folder,
-    config_folder as config_folder,
-    file_digest as file_digest,
-    identify as identify,
-)
+from .hooks import thread_hook as thread_hook
+from .identity import identify as identify, is_adapter_of as is_adapter_of, model_key as model_key
+from .language_model import LanguageModel as LanguageModel
 from .loading import (
-    caps_attention as caps_attention,
     load_config as load_config,
     load_model as load_model,
     load_tokenizer as load_tokenizer,
     pick_dtype as pick_dtype,
     weight_signature as weight_signature,
+    without_adapter as without_adapter,
 )
-from .record import ModelIdentity as ModelIdentity
-from .rendering import Renderer as Renderer, context_of as context_of
+from .record import (
+    RENDERING as RENDERING,
+    ModelIdentity as ModelIdentity,
+    Sampling as Sampling,
+    same_adapter as same_adapter,
+    same_model as same_model,
+)
+from .reference import Reference as Reference, reference_of as reference_of
+from .rendering import Renderer as Renderer, transcript as transcript
+from .replies import sampling_used as sampling_used, write_replies as write_replies
 from .sites import (
     cache_keyword as cache_keyword,
     check_hooks as check_hooks,
     hooked as hooked,
     leaves_activations as leaves_activations,
 )
-from .tokens import mark_shared as mark_shared
+from .tokens import Tokens as Tokens, mark_shared as mark_shared
 from .turns import plain_text as plain_text

@@ -36,8 +36,8 @@ def _can_share(model: Any) -> bool:
     """Whether going on from a cached prefix gives what one pass gives. Some recurrent layers start afresh."""
     ids_RT = torch.arange(3, 15).repeat(2, 1)
     try:
-        collect(model, ids_RT[:1, :6], cache := DynamicCache(config=model.config))
-        resumed = collect(model, ids_RT[:, 6:], _repeated(cache, 2, model.device))["attn"]
+        collect(model, ids_RT[:1, :6], cache=(cache := DynamicCache(config=model.config)))
+        resumed = collect(model, ids_RT[:, 6:], cache=_repeated(cache, 2, model.device))["attn"]
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         return False
     whole = collect(model, ids_RT)["attn"][:, 6:]

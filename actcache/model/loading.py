@@ -11,7 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from actcache.errors import UserError
-from actcache.model.identity import adapter_folder, config_folder, weights_folder
+from actcache.model.configs import caps_attention
+from actcache.model.files import adapter_folder, config_folder, weights_folder
 from actcache.model.sites import decoder_layers
 from actcache.settings import ModelSpec
 from actcache.support.devices import cpu_supports, pick_device
@@ -54,6 +55,14 @@ def load_tokenizer(spec: ModelSpec) -> Any:
     return tokenizer
 
 
+def load_generation_config(spec: ModelSpec) -> Any:
+    folder = config_folder(spec)
+    with _loading(spec.name):
+        if (folder / "generation_config.json").exists():
+            return transformers.GenerationConfig.from_pretrained(folder)
+        return transformers.GenerationConfig.from_model_config(load_config(spec))
+
+
 def pick_dtype(spec: ModelSpec, config: Any) -> str:
     """bfloat16 on a GPU. On a CPU, only for a half-precision checkpoint and with instructions that make it fast."""
     if spec.dtype != "auto":
@@ -70,11 +79,6 @@ def model_bytes(spec: ModelSpec, config: Any) -> int:
     with _loading(spec.name), torch.device("meta"):
         shell = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=spec.trust_remote_code)
     return shell.num_parameters() * getattr(torch, pick_dtype(spec, config)).itemsize
-
-
-def caps_attention(config: Any) -> bool:
-    """Gemma-2 soft-caps its attention logits, which sdpa skips without a word."""
-    return bool(getattr(config, "attn_logit_softcapping", None))
 
 
 def load_model(spec: ModelSpec) -> Any:
@@ -112,6 +116,19 @@ def _attach_adapter(model: Any, name: str) -> None:
             f"The adapter {name} does not fit this model: {len(wrong)} weights are missing or unexpected, "
             f"such as {wrong[0]}. Use the model that it was trained on."
         )
+
+
+@contextmanager
+def without_adapter(model: Any) -> Iterator[None]:
+    """Run the base model alone, in every thread. A model with no adapter is left as it is."""
+    adapted = [module for module in model.modules() if getattr(module, "_disable_adapters", None) is False]
+    for module in adapted:
+        module.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for module in adapted:
+            module.enable_adapters(True)
 
 
 def weight_signature(model: Any) -> str:

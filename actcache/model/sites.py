@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from actcache.errors import UserError
+from actcache.model.hooks import thread_hook, thread_pre_hook
 from actcache.settings import SITES
 
 ATTENTION = ("self_attn", "attn", "attention", "self_attention", "linear_attn")
@@ -61,7 +62,7 @@ def hooked(model: Any, sites: Sequence[str], layers: Sequence[int], receive: Rec
         for layer in layers:
             for site in sites:
                 module = _site_module(model, modules[layer], site)
-                hooks.enter_context(module.register_forward_hook(partial(hook, site, layer)))
+                hooks.enter_context(thread_hook(module, partial(hook, site, layer)))
         yield
 
 
@@ -80,20 +81,22 @@ def run_layers(
         raise _Enough
 
     last = decoder_layers(model)[max(layers)]
-    with hooked(model, sites, layers, receive), last.register_forward_hook(stop), suppress(_Enough):
+    with hooked(model, sites, layers, receive), thread_hook(last, stop), suppress(_Enough):
         ids_RT = ids_RT.to(model.device, non_blocking=True)
         decoder = model.get_decoder()
         decoder(input_ids=ids_RT, use_cache=cache is not None, **{cache_keyword(decoder): cache})
 
 
-def collect(model: Any, ids_RT: Tensor, cache: Any = None) -> dict[str, Tensor]:
+def collect(
+    model: Any, ids_RT: Tensor, sites: Sequence[str] = SITES, layers: Sequence[int] | None = None, cache: Any = None
+) -> dict[str, Tensor]:
     """Every site of every layer as float32 [rows, tokens, layers, hidden], for small checks."""
-    seen: dict[str, list[Tensor]] = {site: [] for site in SITES}
+    seen: dict[str, list[Tensor]] = {site: [] for site in sites}
 
     def receive(site: str, _layer: int, acts: Tensor) -> None:
         seen[site].append(acts.to("cpu", torch.float32, copy=True).reshape(*ids_RT.shape, -1))
 
-    run_layers(model, ids_RT, SITES, range(len(decoder_layers(model))), receive, cache)
+    run_layers(model, ids_RT, sites, layers or range(len(decoder_layers(model))), receive, cache)
     return {site: torch.stack(acts, 2) for site, acts in seen.items()}
 
 
@@ -103,10 +106,10 @@ def check_hooks(model: Any) -> None:
     entering: list[Tensor] = []
     first = decoder_layers(model)[0]
 
-    def enter(_module: nn.Module, args: tuple, kwargs: dict) -> None:
-        entering.append((args[0] if args else kwargs["hidden_states"]).to("cpu", torch.float32, copy=True))
+    def enter(_module: nn.Module, args: tuple) -> None:
+        entering.append(args[0].to("cpu", torch.float32, copy=True))
 
-    with first.register_forward_pre_hook(enter, with_kwargs=True):
+    with thread_pre_hook(first, enter):
         acts = collect(model, ids_RT)
     attn, mlp, resid = (acts[site] for site in SITES)
     if not resid.isfinite().all():

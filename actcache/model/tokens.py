@@ -2,19 +2,35 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from actcache.settings import ROLES
+
+ASSISTANT = ROLES.index("assistant")
+NO_MESSAGE = -1  # of tool definitions, and of a reply that is not among the row's messages
+
+SHORTEST_SHARED = 32  # tokens after the opening; a shorter prefix is not worth a pass of its own
+# A shared prefix needs an attention mask, which is slower than the causal kernel, so long rows skip short ones.
+LONGEST_ROW_PER_PREFIX_TOKEN = 24
+
 
 class Tokens(NamedTuple):
-    """A rendered exchange."""
+    """A rendered exchange. `messages` and `offsets` are None if the ids were not rendered from a row."""
 
-    ids: np.ndarray  # all that the model reads
-    roles: np.ndarray  # indices into ROLES, one for each id
+    ids: np.ndarray  # int32: all that the model reads
+    roles: np.ndarray  # uint8: for each id, an index into ROLES
     opening: int  # leading tokens that are the template's own, and are not stored
     shared: int = 0  # leading tokens to compute once for all the rows that begin with them
+    messages: np.ndarray | None = None  # int32: for each id, an index into `row.messages`, or NO_MESSAGE
+    # int32 [ids, 2]: the characters of that message's content that each token covers, end excluded.
+    # (0, 0) for a token that covers none, as in a header, a closing, a call or a `reasoning` field.
+    offsets: np.ndarray | None = None
+    truncated: bool = False
+    text_forms: tuple[str, ...] = ()  # the kinds of piece that the template would have lost, and that we rewrote
+    dropped: tuple[str, ...] = ()  # the kinds of piece that the template left out of a prompt
 
     @property
     def length(self) -> int:
@@ -28,27 +44,69 @@ class Tokens(NamedTuple):
     def fingerprint(self) -> int:
         return int.from_bytes(hashlib.blake2b(self.ids[self.opening :].tobytes(), digest_size=7).digest())
 
+    def cut(self, length: int, keep_start: bool) -> "Tokens":
+        """The opening, and the first or last `length` tokens of the rest."""
+        first = self.opening if keep_start else len(self.ids) - length
+        kept = np.r_[: self.opening, first : first + length]
+        return self._replace(
+            ids=self.ids[kept],
+            roles=self.roles[kept],
+            messages=None if self.messages is None else self.messages[kept],
+            offsets=None if self.offsets is None else self.offsets[kept],
+            truncated=True,
+        )
 
-def _turn_prefixes(tokens: Tokens) -> list[tuple[int, int]]:
-    """The length and a hash of each long prefix that ends where the role changes."""
-    prefixes, start, running = [], 0, 0
+    def with_reply(self, reply: np.ndarray) -> "Tokens":
+        """This prompt, followed by the ids that the model wrote."""
+
+        def extended(values: np.ndarray, fill: int | np.ndarray) -> np.ndarray:
+            added = np.full((len(reply), *values.shape[1:]), fill, values.dtype)
+            return np.concatenate([values, added])
+
+        return self._replace(
+            ids=extended(self.ids, reply),
+            roles=extended(self.roles, ASSISTANT),
+            messages=None if self.messages is None else extended(self.messages, NO_MESSAGE),
+            offsets=None if self.offsets is None else extended(self.offsets, 0),
+        )
+
+
+def count_text_forms(exchanges: Iterable[Tokens]) -> dict[str, int]:
+    """For each kind of text form, the number of exchanges that needed it."""
+    return dict(Counter(kind for tokens in exchanges for kind in tokens.text_forms))
+
+
+class _Prefix(NamedTuple):
+    length: int
+    hash: int
+
+
+def _turn_prefixes(tokens: Tokens) -> list[_Prefix]:
+    """Each long prefix that ends where the role changes."""
+    prefixes = []
+    start = 0
+    running_hash = 0
     for end in (np.flatnonzero(np.diff(tokens.roles)) + 1).tolist():
-        running, start = hash((running, tokens.ids[start:end].tobytes())), end
-        if end - tokens.opening >= 32:
-            prefixes.append((end, running))
+        running_hash = hash((running_hash, tokens.ids[start:end].tobytes()))
+        start = end
+        if end - tokens.opening >= SHORTEST_SHARED:
+            prefixes.append(_Prefix(length=end, hash=running_hash))
     return prefixes
 
 
 def mark_shared(exchanges: Sequence[Tokens]) -> list[Tokens]:
-    """Share the leading turns, such as a system prompt, whose reuse saves most; or else the opening.
-
-    A shared prefix needs an attention mask, which is slower than the causal kernel, so long rows skip short ones.
-    """
+    """Share the leading turns, such as a system prompt, whose reuse saves most; or else the opening."""
     candidates = [_turn_prefixes(tokens) for tokens in exchanges]
-    counts = Counter(prefix for prefixes in candidates for prefix in prefixes)
+    uses = Counter(prefix for prefixes in candidates for prefix in prefixes)
+
+    def tokens_saved(prefix: _Prefix) -> int:
+        return (uses[prefix] - 1) * prefix.length
+
     marked = []
     for tokens, prefixes in zip(exchanges, candidates, strict=True):
-        savings = [((counts[prefix] - 1) * prefix[0], prefix[0]) for prefix in prefixes if counts[prefix] > 1]
-        shared = max(savings, default=(0, tokens.opening))[1]
-        marked.append(tokens._replace(shared=shared if shared * 24 >= len(tokens.ids) else 0))
+        reused = [prefix for prefix in reversed(prefixes) if uses[prefix] > 1]  # the longer one wins a tie
+        shared = max(reused, key=tokens_saved).length if reused else tokens.opening
+        if shared * LONGEST_ROW_PER_PREFIX_TOKEN < len(tokens.ids):
+            shared = 0
+        marked.append(tokens._replace(shared=shared))
     return marked

@@ -1,0 +1,29 @@
+"""What a model's config says about how it must be run. Each function takes a multimodal config too."""
+
+from typing import Any
+
+
+def context_of(config: Any) -> int | None:
+    """The most tokens that the model can read, if it has such a limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def caps_attention(config: Any) -> bool:
+    """Gemma-2 soft-caps its attention logits, which sdpa skips without a word."""
+    return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+
+
+def rope_switch(config: Any) -> int | None:
+    """The length past which the rotary embedding changes for every token of a batch, as Phi-3's longrope does.
+
+    Up to that length a token's activations depend on nothing that comes after it or beside it.
+    """
+    config = config.get_text_config()
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    for rope in by_layer_type or [parameters]:
+        if rope.get("rope_type") == "longrope":
+            return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+        if rope.get("rope_type") == "dynamic":
+            return context_of(config)
+    return None

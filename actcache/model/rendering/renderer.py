@@ -1,0 +1,192 @@
+"""The way from a row to its tokens."""
+
+import copy
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from actcache.data.row import Row
+from actcache.errors import UserError
+from actcache.model.rendering import length, mending
+from actcache.model.rendering.encoder import Encoder
+from actcache.model.rendering.forms import THINK_TAGS
+from actcache.model.rendering.id_reader import IdReader, Sample
+from actcache.model.rendering.marks import StandIns
+from actcache.model.rendering.ownership import Ownership, layout_of
+from actcache.model.rendering.template import FIXED_DATE, ChatTemplate, Occasion, Refusal
+from actcache.model.tokens import Tokens, count_text_forms
+from actcache.settings import ROLES, LengthLimit
+from actcache.support.terminal import log, progress
+
+
+class Renderer:
+    """Renders rows with a tokenizer's chat template.
+
+    `template_options` are variables for the template, such as `enable_thinking`. A row's own take precedence.
+    """
+
+    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.template_options = dict(template_options or {})
+        self._template = ChatTemplate(tokenizer)
+        self._template.check_options(self.template_options, "A template option")
+        for name in self.template_options:
+            if name not in self._template.source and name != "continue_final_message":
+                log.warning(f"The model's chat template does not use the option '{name}', so it has no effect.")
+        self._encoder = Encoder(tokenizer, self._template)
+        self.encoder = self._encoder.backend  # for plain text, with no truncation or padding
+        self._stand_ins = StandIns([*self._encoder.control_ids, *THINK_TAGS])
+        self._layout = layout_of(self._template, self._encoder)
+        self._id_readers = lru_cache(maxsize=32)(self._id_reader)
+
+    def with_options(self, template_options: Mapping[str, Any]) -> "Renderer":
+        """The same renderer with these options in place of its own. This costs next to nothing."""
+        self._template.check_options(template_options, "A template option")
+        other = copy.copy(self)
+        other.template_options = dict(template_options)
+        return other
+
+    def render(
+        self, row: Row, generation_prompt: bool = False, *, continue_final_message: bool = False, live: bool = True
+    ) -> Tokens:
+        """The row's tokens. Without the flags, they hold all of its text, and any date in them is the fixed one.
+
+        With `generation_prompt` they end in the header of a reply, and with `continue_final_message` inside the last
+        message. Such a prompt is what the template gives, even if that leaves a piece out. A `live` one has today's
+        date, and is refused if the template refuses it. Any other has the fixed date, and then gets text forms.
+        """
+        self._template.check_options(row.template_options, f"The row '{row.id}'")
+        options = self.template_options | row.template_options
+        asks_to_continue = options.pop("continue_final_message", False) and row.messages[-1].role == "assistant"
+        tools = options.pop("tools", None)
+        row = replace(row, template_options=options, tools=row.tools or tuple(tools or ()))
+
+        is_prompt = generation_prompt or continue_final_message
+        continued = continue_final_message or bool(asks_to_continue)
+        occasion = Occasion(
+            generation_prompt=generation_prompt and not continued,
+            continued=continued,
+            date=None if is_prompt and live else FIXED_DATE,
+        )
+        text = self._prompt_text(row, occasion, live) if is_prompt else self._whole_text(row, occasion)
+        return self._tokens(row, text, occasion, is_prompt)
+
+    def render_all(
+        self, rows: Sequence[Row], context: int | None, limit: LengthLimit, reply_tokens: int | None = None
+    ) -> tuple[list[Tokens], int]:
+        """Every row within the limit, and how many had to be cut for that.
+
+        With `reply_tokens`, a row that does not end in a reply is rendered as the prompt for one, and has to leave
+        that much room in the context.
+        """
+        exchanges = []
+        for row in progress("Tokenising", len(rows), "row", rows):
+            length.check_characters(row, context, limit)
+            needs_reply = bool(reply_tokens) and row.messages[-1].role != "assistant"
+            tokens = self.render(row, generation_prompt=needs_reply, live=False)
+            reserved = reply_tokens if reply_tokens and needs_reply else 0
+            exchanges.append(length.within_limit(row, tokens, context, limit, reserved))
+        _report(exchanges, limit)
+        return exchanges, sum(tokens.truncated for tokens in exchanges)
+
+    def read_ids(self, ids: Sequence[int] | np.ndarray) -> Tokens:
+        """The opening and each token's role, in unpadded ids that this template gave on any day."""
+        reader = self._id_readers(json.dumps(self.template_options))
+        return reader.read(np.array(ids).clip(-1, np.iinfo(np.int32).max).astype(np.int32))
+
+    def differs_from_version_1(self, row: Row) -> bool:
+        """Whether version 1 of the rendering may have given this row other ids or roles. It errs towards yes."""
+        if row.tools or row.template_options or self.template_options or not self._layout.closes_turns:
+            return True
+        words = [*THINK_TAGS, *self._template.switches]
+        for message in row.messages:
+            if message.reasoning or message.tool_calls or message.name or message.role not in ROLES[:3]:
+                return True
+            if not message.content.strip() or any(word in message.content for word in words):
+                return True
+        return bool(self.render(row).text_forms)
+
+    def opening_of(self, ids: Sequence[int]) -> int:
+        return self.read_ids(ids).opening
+
+    def _attempt(self, row: Row, occasion: Occasion) -> mending.Attempt:
+        return partial(mending.attempt, self._template, self._stand_ins, row, occasion)
+
+    def _whole_text(self, row: Row, occasion: Occasion) -> mending.Text:
+        text = mending.whole(row, self._attempt(row, occasion))
+        if text is None:
+            raise UserError(
+                f"The model's chat template cannot render the row '{row.id}' without losing text. "
+                "Remove the row, or give the model a template that prints every message."
+            )
+        return text
+
+    def _prompt_text(self, row: Row, occasion: Occasion, live: bool) -> mending.Text:
+        if self._template.is_plain:  # which has no forms but ours
+            return self._whole_text(row, occasion)
+        try:
+            return mending.as_served(row, self._attempt(row, occasion))
+        except Refusal as refusal:
+            if live:
+                raise UserError(
+                    f"The model's chat template refuses this prompt ({refusal}). Give it messages that it accepts."
+                ) from refusal
+        return self._whole_text(row, occasion)
+
+    def _tokens(self, row: Row, text: mending.Text, occasion: Occasion, is_prompt: bool) -> Tokens:
+        encoded = self._encoder.encode(text.text, text.typed)
+        if text.located and len(encoded.ids) and encoded.ends[-1] > text.located[0].start:
+            tokens = Ownership(row, text.text, encoded, text.located, self._layout).tokens(occasion)
+        elif is_prompt and len(encoded.ids):
+            tokens = self.with_options(row.template_options).read_ids(encoded.ids)
+        else:
+            raise UserError(f"The row '{row.id}' has no text that the model's tokenizer keeps. Remove that row.")
+        if text.lost:  # a piece may be there although it was not found, and must not pass for the opening
+            known = self.with_options(row.template_options).read_ids(encoded.ids)
+            tokens = tokens._replace(opening=min(tokens.opening, known.opening))
+        dropped = dict.fromkeys(piece.kind.value for piece in text.lost)
+        return tokens._replace(text_forms=mending.names_of(text.forms), dropped=tuple(dropped))
+
+    def _id_reader(self, options_json: str) -> IdReader:
+        options = json.loads(options_json)
+        for name in ("continue_final_message", "tools"):
+            options.pop(name, None)
+        return IdReader(self._encoder, self._layout.header_ids, partial(self._sample, options))
+
+    def _sample(self, options: dict[str, Any], row: Row, date: datetime) -> Sample | None:
+        row = replace(row, template_options=options)
+        occasion = Occasion(date=date)
+        with suppress(Refusal):
+            text = mending.as_served(row, self._attempt(row, occasion))
+            if not text.lost:
+                encoded = self._encoder.encode(text.text, text.typed)
+                ownership = Ownership(row, text.text, encoded, text.located, self._layout)
+                return Sample(tokens=ownership.tokens(occasion), firsts=ownership.firsts, stops=ownership.stops)
+        return None
+
+
+def _report(exchanges: Sequence[Tokens], limit: LengthLimit) -> None:
+    total = len(exchanges)
+    truncated = sum(tokens.truncated for tokens in exchanges)
+    if truncated:
+        log.warning(f"Truncated {truncated} of {total} exchanges ({limit.too_long}).")
+    rewritten = sum(bool(tokens.text_forms) for tokens in exchanges)
+    if rewritten:
+        log.warning(
+            f"The chat template would lose part of {rewritten} of {total} exchanges, so those parts got a text form: "
+            f"{_listed(count_text_forms(exchanges))}."
+        )
+    dropped = Counter(kind for tokens in exchanges for kind in tokens.dropped)
+    if dropped:
+        log.warning(f"The chat template leaves this out of prompts, as it will when serving: {_listed(dropped)}.")
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{kind} ({count})" for kind, count in counts.items())

@@ -1,0 +1,134 @@
+"""Running a tokenizer's chat template, and what can be learnt about it by trying it."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from actcache.errors import UserError
+
+# Some templates print today's date, which would make tomorrow's activations differ.
+FIXED_DATE = datetime(2024, 7, 26)
+
+# For a model with no template: a lone message as it is, and several as `role: text` lines.
+PLAIN_TEMPLATE = (
+    "{% if messages | length == 1 %}{{ messages[0].content }}{% else %}"
+    "{% for message in messages %}{{ '' if loop.first else '\\n' }}{{ message.role }}: {{ message.content }}"
+    "{% endfor %}{{ '\\nassistant:' if add_generation_prompt }}{% endif %}"
+)
+# Arguments of `apply_chat_template` that say what to render. Its others say how to tokenise, or replace the template.
+ALLOWED_ARGUMENTS = {"tools", "documents", "continue_final_message", "kwargs"}
+TRIAL_WORD = "Zyzzyva"
+TRIAL_CALL = {"type": "function", "id": "abc123xyz", "function": {"name": "look", "arguments": {}}}
+
+
+class Refusal(Exception):
+    """The template raised an error."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What a template is given."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Any] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """How a rendering ends, and the day on which it is made."""
+
+    generation_prompt: bool = False  # with the header of a reply
+    continued: bool = False  # inside the last message, which the model will go on with
+    date: datetime | None = FIXED_DATE  # None is today
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        own = tokenizer.chat_template
+        self.is_plain = not own
+        # A tokenizer may have several templates, such as one for rows with tools.
+        self.source = "\n".join(own.values()) if isinstance(own, dict) else own or ""
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "messages", "conversations"} - ALLOWED_ARGUMENTS
+
+    def check_options(self, options: Mapping[str, Any], owner: str) -> None:
+        for name in sorted(self._reserved.intersection(options)):
+            raise UserError(
+                f"{owner} sets '{name}', which is not a variable of the chat template but an argument of the "
+                "tokenizer. Remove it."
+            )
+
+    @cached_property
+    def switches(self) -> list[str]:
+        """Words such as /no_think, which a template may obey and take out of a message."""
+        quoted = re.findall(r"""(?<=["'])\s*(/\w+|</?\w+>)(?=["'])""", self.source)
+        return sorted(set(quoted), key=lambda word: (-len(word), word))
+
+    def apply(self, conversation: Conversation, occasion: Occasion) -> str:
+        messages = [_with_parts(message, self._roles_with_parts) for message in conversation.messages]
+        return self._run(replace(conversation, messages=messages), occasion)
+
+    def _run(self, conversation: Conversation, occasion: Occasion) -> str:
+        tools = conversation.tools or None
+        try:
+            source = PLAIN_TEMPLATE if self.is_plain else self.tokenizer.get_chat_template(tools=tools)
+            return self.tokenizer.apply_chat_template(
+                conversation.messages,
+                tools=tools,
+                chat_template=_at_date(source, occasion.date),
+                tokenize=False,
+                add_generation_prompt=occasion.generation_prompt,
+                continue_final_message=occasion.continued,
+                **conversation.options,
+            )
+        except Exception as error:  # a template is a program, and refuses a row by raising whatever its author chose
+            raise Refusal(str(error).strip().partition("\n")[0][:200]) from error
+
+    @cached_property
+    def _roles_with_parts(self) -> set[str]:
+        """The roles whose content the template prints only if it comes as a list of parts."""
+        every_role = {"system", "user", "assistant", "tool"}
+        user = {"role": "user", "content": "a"}
+        trials: dict[str, list[dict[str, Any]]] = {
+            "user": [{"role": "user", "content": TRIAL_WORD}],
+            "system": [{"role": "system", "content": TRIAL_WORD}, user],
+            "assistant": [user, {"role": "assistant", "content": TRIAL_WORD}],
+            "tool": [
+                user,
+                {"role": "assistant", "content": "", "tool_calls": [TRIAL_CALL]},
+                {"role": "tool", "content": TRIAL_WORD, "tool_call_id": TRIAL_CALL["id"]},
+            ],
+        }
+        roles: set[str] = set()
+        for role, messages in trials.items():
+            if not self._prints_trial(messages, roles) and self._prints_trial(messages, roles | {role}):
+                roles.add(role)
+        return roles | {"other"} if roles == every_role else roles
+
+    def _prints_trial(self, messages: list[dict[str, Any]], roles_with_parts: set[str]) -> bool:
+        conversation = Conversation([_with_parts(message, roles_with_parts) for message in messages])
+        try:
+            return TRIAL_WORD in self._run(conversation, Occasion())
+        except Refusal:
+            return False
+
+
+def _with_parts(message: dict[str, Any], roles: set[str]) -> dict[str, Any]:
+    if message["role"] in roles or "other" in roles:
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
+    return message
+
+
+def _at_date(source: str, date: datetime | None) -> str:
+    """transformers lets no function through as a template's variable, so a macro takes the place of its clock."""
+    if date is None or "strftime_now" not in source:
+        return source
+    codes = sorted(set(re.findall("%-?[A-Za-z]", source)))
+    filters = "".join(f" | replace({code!r}, {date.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
