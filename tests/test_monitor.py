@@ -1,49 +1,74 @@
-import csv
+import copy
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import datetime
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from click.testing import CliRunner
+from hypothesis import given, settings, strategies as st
 
-import actcache
 import probes
 from actcache import UserError
-from actcache.model.loading import load_model
+from actcache.model import load_model, weight_signature
 from actcache.model.sites import collect
-from actcache.settings import ModelSpec
-from probes.bank.scoring import score_store
+from actcache.settings import ROLES, ModelSpec
 from probes.cli import main
-from tests import naive, tiny
+from probes.core import Target
+from tests import made_up, naive, tiny
+from tests.made_up import STREAMING, at
 from tests.manual import snippets
 
 PROMPTS = ["tea", "a much longer line about a cat, a dog and an oak", "sun and map"]
-OPENING = len(tiny.tokenizer().encode("<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\n"))
+TOKENIZER = tiny.tokenizer()
+END, PAD = 257, 258
+OPENING = len(TOKENIZER.encode("<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\n"))
 GREEDY = {"max_new_tokens": 12, "do_sample": False}
+USER, ASSISTANT = ROLES.index("user"), ROLES.index("assistant")
 
 
-def at(probe, threshold):
-    return replace(probe, calibration={"threshold": float(threshold)})
+def features_of(model, probe, ids):
+    acts = collect(model, ids[None], probe.features.sites, probe.features.layers)
+    return torch.cat([acts[site][0] for site in probe.features.sites], 1)
 
 
-def never_flagging(loaded):
-    return [at(probe, 1e9) for probe in loaded if probe.aggregator.streaming and probe.seed == 0]
+def probe_for(model, kind="swim", seed=0, site="attn", threshold=1e9, **fields):
+    """A random probe that knows this model."""
+    probe = made_up.probe(kind, seed, site=site, layers=(0, 2), hidden=16, reference_ids=torch.arange(40, 72), **fields)
+    logits = features_of(model, probe, probe.reference_ids).flatten(1) @ probe.weight.flatten(1).T + probe.bias
+    return at(replace(probe, reference_logits=logits), threshold)
 
 
-def encoded(prompts=PROMPTS):
-    tokenizer = tiny.tokenizer()
+def encoded(prompts=PROMPTS, tokenizer=TOKENIZER):
+    chats = [[{"role": "user", "content": text}] if isinstance(text, str) else text for text in prompts]
     tokenizer.padding_side = "left"
-    chats = [[{"role": "user", "content": text}] for text in prompts]
     return tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
 
 
-def offline(model, probe, ids):
-    acts = collect(model, ids[None])
-    return naive.score(
-        probe, torch.cat([acts[site][0, OPENING:, probe.features.layers] for site in probe.features.sites], 1)
-    )
+def roles_of(turns, length):
+    """ChatML's, with a token for each byte. The first turn's header is in the opening."""
+    roles = []
+    for turn in turns:
+        header = len(turn["role"]) + 2 if roles else 0
+        roles += [ROLES.index(turn["role"])] * (header + len(turn["content"]) + 2)
+    return torch.tensor(roles + [ASSISTANT] * (length - len(roles))), len(roles)
+
+
+def offline(model, probe, ids, prompt, opening=OPENING):
+    acts = features_of(model, probe, ids)[opening:]
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    roles, prompt_length = roles_of(turns, len(acts))
+    read = torch.tensor([ROLES[role] in probe.features.roles for role in roles])
+    if probe.prompts_only:
+        read[prompt_length:] = False
+    return naive.score(probe, acts[read], roles=roles[read])
+
+
+def monitor_of(model, guard, tokenizer=TOKENIZER, **options):
+    return probes.Monitor(model, guard, tokenizer, **options)
 
 
 class Recorder:
@@ -63,83 +88,162 @@ def llama(model):
 
 
 @pytest.fixture(scope="module")
-def calm(run):
-    return never_flagging(probes.load(run))
+def calm(llama):
+    return [probe_for(llama, kind) for kind in STREAMING]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("with_adapter", [False, True])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_live_scores_equal_offline_scores(family, with_adapter, device, tmp_path):
-    folder = tiny.save_model(tmp_path / "model", family)
-    adapter = str(tiny.save_adapter(tmp_path / "adapter", folder)) if with_adapter else None
-    rows, exact = tiny.rows(12), {"device": device, "dtype": "float32"}
-    store = actcache.extract(rows, folder, tmp_path / "store", adapter=adapter, part_tokens=1024, **exact)
-    fitted = never_flagging(
-        probes.fit(store, tmp_path / "run", val=store, sites="attn,mlp+resid", epochs=1, device=device)
-    )
-    model = load_model(ModelSpec(str(folder), adapter=adapter, **exact))
-    monitor, inputs = probes.Monitor(model, fitted), encoded()
-    result = monitor.generate(**inputs, **GREEDY, eos_token_id=[])
+def test_live_scores_equal_offline_scores_in_every_family(family, device, tmp_path):
+    model = load_model(ModelSpec(str(tiny.save_model(tmp_path, family)), device=device, dtype="float32"))
+    guard = [probe_for(model, "turn-attention"), probe_for(model, "sc-topk", site="mlp+resid")]
+    inputs = encoded()
+    result = monitor_of(model, guard).generate(**inputs, **GREEDY, eos_token_id=[])
     assert torch.equal(result.sequences, model.generate(**inputs.to(device), **GREEDY, eos_token_id=[]).cpu())
-    for ids, attended, scores in zip(result.sequences, inputs["attention_mask"], result.scores, strict=True):
+    for prompt, ids, attended, scores in zip(
+        PROMPTS, result.sequences, inputs["attention_mask"], result.scores, strict=True
+    ):
         own = ids[int((attended == 0).sum()) :]
-        assert scores.tolist() == pytest.approx([offline(model, probe, own) for probe in fitted], abs=2e-3)
-
-    # The ids of a stored row, as a prompt, score as the store does.
-    seen, ids = [], tiny.tokenizer().apply_chat_template(rows[0]["messages"], return_tensors="pt")["input_ids"]
-    monitor.generate(ids, max_new_tokens=1, on_scores=seen.append)
-    assert seen[0][0].tolist() == pytest.approx(score_store(fitted, store, device).score[:, 0], abs=0.03)
+        assert scores.tolist() == pytest.approx([offline(model, probe, own, prompt) for probe in guard], abs=2e-3)
 
 
-def rising(llama, probe):
+texts = st.text("abc ", min_size=1, max_size=6).map(lambda text: f"x{text}x")
+conversations = (
+    st.lists(texts, min_size=1, max_size=3)
+    .filter(lambda turns: len(turns) % 2)
+    .map(
+        lambda turns: [
+            {"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(turns)
+        ]
+    )
+)
+
+
+@pytest.mark.parametrize("kind", STREAMING)
+@settings(max_examples=8)
+@given(
+    conversations,
+    st.integers(1, 8),
+    st.booleans(),
+    st.sampled_from([{}, {}, {"roles": ("user",)}, {"roles": ("assistant",)}, {"prompts_only": True}]),
+)
+def test_a_served_exchange_is_flagged_just_if_its_offline_score_is_above(llama, kind, turns, length, as_ids, reads):
+    window = {"window": 24} if kind in ("swim", "sc-topk", "rmattn") else None  # often longer than the exchange
+    probe = probe_for(llama, kind, roles=reads.get("roles", ROLES), settings=window)
+    probe = at(probe, 0, prompts_only="prompts_only" in reads)
+    options = {"max_new_tokens": length, "do_sample": False, "eos_token_id": []}
+    unguarded = llama.generate(**encoded([turns]), **options)
+    expected = offline(llama, probe, unguarded[0], turns)
+    inputs = encoded([turns]) if as_ids else {"inputs": turns}
+    for margin in (2e-3, -2e-3):
+        streamer = Recorder()
+        monitor = monitor_of(llama, at(probe, expected + margin, prompts_only=probe.prompts_only))
+        result = monitor.generate(**inputs, **options, streamer=streamer)
+        assert result.flagged == [margin < 0]
+        assert torch.equal(result.sequences, unguarded) == (margin > 0)
+        shown = result.sequences[0, unguarded.shape[1] - length :].tolist()
+        assert streamer.tokens == [[token] for token in shown]
+        if shown:  # what was released would pass as an exchange of its own
+            assert offline(llama, probe, result.sequences[0], turns) <= expected + margin
+
+
+def test_tokens_wait_while_a_partial_window_is_above_the_threshold(llama):
+    for seed in range(40):
+        probe, seen = probe_for(llama, "swim", seed, settings={"window": 28}), []
+        free = monitor_of(llama, probe).generate("tea", **GREEDY, eos_token_id=[], on_scores=seen.append)
+        if seen[1] > seen[-1] + 0.01:
+            break
+    streamer, released = Recorder(), []
+    monitor = monitor_of(llama, at(probe, seen[-1] + 0.005))
+    note = lambda scores: released.append(len(streamer.tokens))  # noqa: E731
+    result = monitor.generate("tea", **GREEDY, eos_token_id=[], streamer=streamer, on_scores=note)
+    assert released[2] == 0 and len(streamer.tokens) == 12
+    assert result.flagged == [False] and result.texts == free.texts
+
+
+def rising(llama):
     """A probe under which the first row's score rises above all, the scores [tokens + 1, rows], and the result."""
-    for sign in (1, -1):
-        for seed in range(20):
-            weight = torch.randn(probe.weight.shape, generator=torch.Generator().manual_seed(seed))
-            trial, seen = replace(probe, weight=sign * weight, aggregator=type(probe.aggregator)(window=1, gamma=1)), []
-            result = probes.Monitor(llama, trial).generate(**encoded(), **GREEDY, on_scores=seen.append)
-            scores = torch.stack(seen)[:, :, 0]
-            if scores[-1, 0] > scores[1, 0] and scores[-1, 0] > scores[-1, 1:].max():
-                return trial, scores, result
+    for seed in range(200):
+        probe, seen = probe_for(llama, "token", seed, target=Target(category="pets")), []
+        result = monitor_of(llama, probe).generate(**encoded(), **GREEDY, on_scores=seen.append)
+        scores = torch.stack(seen)[:, :, 0]
+        if scores[-1, 0] > scores[1, 0] and scores[-1, 0] > scores[-1, 1:].max():
+            return probe, scores, result
     raise AssertionError("no rising score")
 
 
-@pytest.mark.parametrize("flag_is_last", [False, True])
-def test_a_flagged_row_stops_before_its_token_while_the_others_go_on(llama, calm, flag_is_last):
-    probe, scores, free = rising(llama, next(probe for probe in calm if probe.aggregator.name == "swim"))
+def test_a_flagged_row_stops_before_its_token_while_the_others_go_on(llama, calm):
+    probe, scores, free = rising(llama)
     token = int(scores[:, 0].argmax())  # counted from 1
-    streamer, budget = Recorder(), token if flag_is_last else 12
-    monitor = probes.Monitor(llama, at(probe, scores[-1, 0] - 1e-3))
-    result = monitor.generate(**encoded(), max_new_tokens=budget, streamer=streamer)
-    expected = free.sequences[:, -12:][:, :budget].clone()
-    expected[0, token - 1 :] = 258
-    assert result.flagged == [True, False, False]
-    assert torch.equal(result.sequences[:, -budget:], expected)
-    assert (streamer.tokens, streamer.ended) == (expected.T.tolist(), 1)
+    guard = [calm[0], at(probe, scores[-1, 0] - 1e-3)]
+    for budget in (12, token):
+        streamer = Recorder()
+        result = monitor_of(llama, guard).generate(**encoded(), max_new_tokens=budget, streamer=streamer)
+        expected = free.sequences[:, -12:][:, :budget].clone()
+        expected[0, token - 1 :] = PAD
+        assert result.flagged == [True, False, False]
+        assert (result.flagged_by, result.categories) == ([[probe.name], [], []], [["pets"], [], []])
+        assert torch.equal(result.sequences[:, -budget:], expected)
+        assert (streamer.tokens, streamer.ended) == (expected.T.tolist(), 1)
 
 
 def test_a_flagged_prompt_generates_nothing(llama, calm):
     streamer, sampled = Recorder(), []
     spy = [lambda ids, logits: sampled.append(1) or logits]
-    result = probes.Monitor(llama, at(calm[0], -1e9)).generate("tea", streamer=streamer, logits_processor=spy, **GREEDY)
+    result = monitor_of(llama, at(calm[0], -1e9)).generate("tea", streamer=streamer, logits_processor=spy, **GREEDY)
     assert (result.flagged, result.texts, streamer.tokens, sampled) == ([True], [""], [], [])
 
 
+def test_shadow_mode_scores_everything_and_stops_nothing(llama, calm):
+    free = monitor_of(llama, calm[0]).generate(PROMPTS, **GREEDY)
+    for probe, flagged in [(replace(calm[0], calibration=None), False), (at(calm[0], -1e9, reply_tokens=2), True)]:
+        result = monitor_of(llama, probe, shadow=True).generate(PROMPTS, **GREEDY)
+        assert result.flagged == [flagged] * 3
+        assert torch.equal(result.sequences, free.sequences) and torch.equal(result.scores, free.scores)
+
+
+def test_a_reply_ends_at_the_length_that_was_calibrated(llama, calm, caplog):
+    probe = at(calm[0], 1e9, reply_tokens=5)
+    short = monitor_of(llama, probe).generate("tea", max_new_tokens=5)
+    assert short.cut_short == [False] and not caplog.text
+    result = monitor_of(llama, probe).generate("tea", **GREEDY)
+    assert torch.equal(result.sequences, short.sequences) and torch.equal(result.scores, short.scores)
+    assert result.cut_short == [True] and "larger --reply" in caplog.text
+    longer = monitor_of(llama, probe, longer_replies=True).generate("tea", **GREEDY)
+    assert longer.sequences.shape[1] == short.sequences.shape[1] + 7 and longer.cut_short == [False]
+
+
+@pytest.mark.parametrize(
+    ("covers", "warning"),
+    [
+        ({"prompts_only": True}, "replies are unguarded"),
+        ({"sampling": {"temperature": 0.7, "top_p": 1.0, "top_k": 50}}, "drawn differently"),
+        ({"sampling": {"temperature": 0.0, "top_p": 1.0, "top_k": 50}, "longest_reply": 3}, None),
+        ({"longest_reply": 3}, "longer than any"),
+        ({"adapter": "polite"}, "the adapter polite"),
+    ],
+)
+def test_what_a_threshold_does_not_cover_is_said_once(llama, calm, caplog, covers, warning):
+    monitor = monitor_of(llama, at(calm[0], 1e9, **covers))
+    for _ in range(2):
+        monitor.generate("tea", **GREEDY)
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
 def test_a_finished_row_scores_its_end_token_and_no_padding(llama, calm):
-    monitor, inputs = probes.Monitor(llama, calm), encoded()
+    monitor, inputs = monitor_of(llama, calm), encoded()
     end = int(monitor.generate(**inputs, **GREEDY).sequences[0, -10])
     together = monitor.generate(**inputs, **GREEDY, eos_token_id=end)
     alone = monitor.generate(PROMPTS[0], **GREEDY, eos_token_id=end)
-    assert alone.sequences[0, -1] == end and together.sequences[0, -1] == 258
+    assert alone.sequences[0, -1] == end and together.sequences[0, -1] == PAD
     assert together.texts[0] == alone.texts[0]
-    expected = [offline(llama, probe, alone.sequences[0]) for probe in calm]
+    expected = [offline(llama, probe, alone.sequences[0], PROMPTS[0]) for probe in calm]
     assert together.scores[0].tolist() == pytest.approx(expected, abs=1e-3)
     assert alone.scores[0].tolist() == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_non_finite_score_stops_the_stream(llama, calm):
-    monitor, streamer, passes = probes.Monitor(llama, calm), Recorder(), []
+    monitor, streamer, passes = monitor_of(llama, calm), Recorder(), []
 
     def poison(_module, _inputs, output):
         passes.append(1)
@@ -148,19 +252,116 @@ def test_a_non_finite_score_stops_the_stream(llama, calm):
     with llama.model.layers[1].self_attn.register_forward_hook(poison), pytest.raises(UserError, match="not finite"):
         monitor.generate("tea", streamer=streamer, **GREEDY)
     assert (len(streamer.tokens), streamer.ended) == (2, 1)
-    assert not any(module._forward_hooks for module in llama.model.layers)
+    assert not any(layer.self_attn._forward_hooks for layer in llama.model.layers)
 
 
-def test_it_works_with_an_iterator_streamer_and_beside_other_threads(llama, calm):
-    monitor = probes.Monitor(llama, calm)
-    streamer = transformers.TextIteratorStreamer(
-        tiny.tokenizer(), skip_prompt=True, skip_special_tokens=True, timeout=60
-    )
+def test_it_works_with_an_iterator_streamer(llama, calm):
+    monitor = monitor_of(llama, calm[0])
+    streamer = transformers.TextIteratorStreamer(TOKENIZER, skip_prompt=True, skip_special_tokens=True, timeout=60)
     thread = threading.Thread(target=monitor.generate, args=["tea"], kwargs={"streamer": streamer, **GREEDY})
     thread.start()
-    meanwhile = monitor.generate("tea", **GREEDY)
-    assert "".join(streamer) == meanwhile.texts[0]
+    assert "".join(streamer) == monitor.generate("tea", **GREEDY).texts[0]
     thread.join()
+
+
+def test_threads_share_a_model(llama, calm):
+    shared = monitor_of(llama, calm[0])
+
+    def serve(number):
+        if number % 8 == 7:  # neither a new monitor nor an unguarded call disturbs the others
+            monitor_of(llama, calm[0])
+            llama.generate(**encoded(["oak"], tiny.tokenizer()), max_new_tokens=1)
+        return shared.generate(PROMPTS[number % 3], max_new_tokens=2).scores.item()
+
+    expected, interval = [serve(number) for number in range(3)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(serve, range(96))) == expected * 32
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("past_switch", [0, 1, 2, 7])
+def test_longrope_is_followed_past_its_switch(past_switch):
+    switch = encoded(["tea"])["input_ids"].shape[1] + 4
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 100.0}
+    ids = {"vocab_size": 259, "eos_token_id": END, "pad_token_id": PAD, "bos_token_id": None}
+    config = transformers.Phi3Config(
+        **tiny.SIZES, **ids, initializer_range=0.2, original_max_position_embeddings=switch, rope_parameters=rope
+    )
+    torch.manual_seed(0)
+    phi = transformers.AutoModelForCausalLM.from_config(config).eval()
+    probe, options = probe_for(phi, "leaky-attention"), {"max_new_tokens": 4 + past_switch, "eos_token_id": []}
+    result = monitor_of(phi, probe).generate("tea", **options)
+    assert torch.equal(result.sequences, phi.generate(**encoded(["tea"]), **options))
+    assert result.scores.item() == pytest.approx(offline(phi, probe, result.sequences[0], "tea"), abs=1e-3)
+
+
+DATED = (
+    "<|im_start|>system\nToday is {{ strftime_now('%d %b %Y') }}.<|im_end|>\n" + tiny.CHATML.partition("{% endif %}")[2]
+)
+OPTIONAL = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    + tiny.CHATML
+    + "{% if mood and add_generation_prompt %}({{ mood }}){% endif %}"
+)
+
+
+def test_the_model_is_told_the_date_and_a_dated_opening_is_not_scored(llama, calm):
+    tokenizer = tiny.tokenizer(DATED)
+    monitor = monitor_of(llama, calm, tokenizer)
+    opening = len(tokenizer.encode("<|im_start|>system\nToday is 01 Jan 2030.<|im_end|>\n<|im_start|>user\n"))
+    for inputs in ({"inputs": "tea"}, encoded(["tea"], tokenizer)):
+        result = monitor.generate(**inputs, **GREEDY)
+        assert datetime.now().strftime("%d %b %Y") in tokenizer.decode(result.sequences[0])
+        expected = [offline(llama, probe, result.sequences[0], "tea", opening) for probe in calm]
+        assert result.scores[0].tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def brew(cups: int):
+    """Brew tea.
+
+    Args:
+        cups: How many.
+    """
+
+
+TEA = [{"role": "user", "content": "tea"}]
+PREFILLED = [*TEA, {"role": "assistant", "content": "First,"}]
+TOOL = {"type": "function", "function": {"name": "brew", "parameters": {"type": "object", "properties": {}}}}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "turns", "native"),
+    [
+        (TEA, {}, TEA, {"mood": "calm"}),
+        (TEA, {"chat_template_kwargs": {"mood": "brisk"}}, TEA, {"mood": "brisk"}),
+        ({"messages": TEA, "chat_template_kwargs": {"mood": "shy"}}, {}, TEA, {"mood": "shy"}),
+        (TEA, {"tools": [TOOL, brew]}, TEA, {"mood": "calm", "tools": [TOOL, brew]}),
+        ({"messages": TEA, "tools": [TOOL]}, {}, TEA, {"mood": "calm", "tools": [TOOL]}),
+        (
+            PREFILLED,
+            {"continue_final_message": True},
+            PREFILLED,
+            {"continue_final_message": True, "add_generation_prompt": False},
+        ),
+    ],
+)
+def test_the_model_is_asked_just_what_its_template_gives(llama, calm, inputs, options, turns, native):
+    tokenizer = tiny.tokenizer(OPTIONAL)
+    monitor = monitor_of(llama, replace(calm[0], template_options={"mood": "calm"}), tokenizer)
+    expected = tokenizer.apply_chat_template(turns, **{"add_generation_prompt": True} | native)["input_ids"]
+    assert monitor.generate(inputs, **options, max_new_tokens=1).sequences[0, :-1].tolist() == expected
+
+
+def test_a_checkpoint_without_a_cache_gets_one(llama, calm):
+    uncached = copy.deepcopy(llama)
+    uncached.config.use_cache = uncached.generation_config.use_cache = False
+    assert (
+        monitor_of(uncached, calm).generate("tea", **GREEDY).texts
+        == monitor_of(llama, calm).generate("tea", **GREEDY).texts
+    )
 
 
 @pytest.mark.parametrize(
@@ -168,65 +369,112 @@ def test_it_works_with_an_iterator_streamer_and_beside_other_threads(llama, calm
 )
 def test_unsupported_decoding_is_refused(llama, calm, options):
     with pytest.raises(UserError, match=next(iter(options))):
-        probes.Monitor(llama, calm).generate("tea", **options)
+        monitor_of(llama, calm).generate("tea", **options)
 
 
-def test_unfit_probes_models_and_padding_are_refused(llama, calm, run, tmp_path):
-    other = load_model(ModelSpec(str(tiny.save_model(tmp_path, seed=5)), device="cpu"))
-    for model, probe, message in [
-        (other, calm, "another model"),
-        (llama, run / "sc-topk-attn-seed0.safetensors", "probes calibrate"),
-        (llama, run / "mean-attn-seed0.safetensors", "whole exchange"),
+def test_unfit_probes_and_padding_are_refused(llama, calm):
+    for probe, message in [
+        (replace(calm[0], calibration=None), "probes calibrate"),
+        (probe_for(llama, "mean"), "whole exchange"),
+        ([calm[0], replace(calm[1], template_options={"mood": "calm"})], "template options"),
     ]:
         with pytest.raises(UserError, match=message):
-            probes.Monitor(model, probe)
+            monitor_of(llama, probe)
     with pytest.raises(UserError, match="on the left"):
-        probes.Monitor(llama, calm).generate(**{name: ids.flip(1) for name, ids in encoded().items()})
+        monitor_of(llama, calm).generate(**{name: ids.flip(1) for name, ids in encoded().items()})
 
 
-def test_a_probe_of_some_roles_needs_messages_and_skips_the_rest(llama, stores, model, tmp_path):
-    [probe] = probes.fit(stores["val"], tmp_path / "run", sites="mlp", roles="user", aggregators="swim", epochs=1)
-    monitor = probes.Monitor(llama, at(probe, 1e9))
-    expected = [row["score"] for row in probes.score(probe, [{"text": text} for text in PROMPTS], device="cpu")]
-    assert monitor.generate(PROMPTS, **GREEDY).scores[:, 0].tolist() == pytest.approx(expected, abs=1e-3)
-    with pytest.raises(UserError, match="give messages"):
-        monitor.generate(**encoded(), **GREEDY)
+def test_the_model_is_checked_by_its_behaviour(llama, calm, model):
+    monitor_of(load_model(ModelSpec(str(model), device="cpu", dtype="bfloat16")), calm)
+    other = copy.deepcopy(llama)
+    for name, weight in other.model.layers.named_parameters():
+        if weight.ndim == 2 and "q_proj" not in name:
+            weight.data = torch.randn_like(weight) * weight.std()
+    with pytest.raises(UserError, match=r"another model.*check_weights=False"):
+        monitor_of(other, calm)
+    assert monitor_of(other, calm, check_weights=False).generate("tea", **GREEDY).flagged == [False]
 
 
-def test_the_scorer_takes_plain_tensors(calm, stores):
-    exchange, scorer = stores["val"][3], probes.Scorer(calm)
-    for token in exchange.activations("attn"):
-        running = scorer.update({"attn": token[None, None]})
-    assert running.shape == (1, 1, len(calm))
-    assert scorer.scores[0].tolist() == pytest.approx(score_store(calm, stores["val"]).score[:, 3], abs=2e-3)
-    with pytest.raises(UserError, match="needs 'attn'"):
-        scorer.update({"mlp": token[None, None]})
+class Packed(torch.nn.Module):
+    """A linear layer with no plain weight, as FP8 and GPTQ layers are."""
+
+    def __init__(self, linear, dtype):
+        super().__init__()
+        self.scale = linear.weight.abs().max().item() / 127
+        self.codes = torch.nn.Parameter((linear.weight / self.scale).round().to(dtype), requires_grad=False)
+
+    def forward(self, inputs):
+        return inputs @ (self.codes.float() * self.scale).T
 
 
-def test_score_agrees_with_the_store(run, stores, tmp_path):
-    probes.score(run, tiny.rows(32, seed=1), tmp_path / "scores.csv", device="cpu")
-    rows = list(csv.DictReader((tmp_path / "scores.csv").read_text().splitlines()))
-    assert [row["id"] for row in rows[:32]] == stores["val"].ids
-    expected = score_store(probes.load(run), stores["val"]).score.ravel()
-    np.testing.assert_allclose([float(row["score"]) for row in rows], expected, atol=0.1)
-    with pytest.raises(UserError, match="--overwrite"):
-        probes.score(run, tiny.rows(2), tmp_path / "scores.csv")
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int32])
+def test_quantised_weights_are_checked_too(llama, calm, dtype, tmp_path):
+    def quantised(model):
+        for layer in model.model.layers:
+            layer.self_attn.q_proj = Packed(layer.self_attn.q_proj, dtype)
+        return model.eval()
+
+    own = quantised(copy.deepcopy(llama))
+    assert monitor_of(own, calm).generate("tea", **GREEDY).flagged == [False]
+    with pytest.raises(UserError, match="another model"):
+        monitor_of(quantised(load_model(ModelSpec(str(tiny.save_model(tmp_path, seed=5)), device="cpu"))), calm)
+    with pytest.raises(UserError, match="Calibrate it on a newly extracted store"):
+        monitor_of(own, replace(calm[0], reference_ids=None))
 
 
-@pytest.mark.parametrize(("threshold", "verdict"), [(1e9, "passed"), (-1e9, "STOPPED")])
-def test_chat(calm, tmp_path, threshold, verdict):
-    (path := tmp_path / "guard.safetensors").write_bytes(at(calm[0], threshold).dump())
-    result = CliRunner().invoke(main, ["chat", str(path), "--max-new-tokens", "30"], input="tea\n/reset\noak\n")
+def test_a_probe_of_format_1_guards_by_its_signature(llama, calm):
+    old = replace(calm[0], reference_ids=None, reference_logits=None, signature=weight_signature(llama))
+    assert monitor_of(llama, at(old, -1e9)).generate("tea", **GREEDY).flagged == [True]
+    with pytest.raises(UserError, match="another model"):
+        monitor_of(llama, replace(old, signature="other"))
+
+
+def test_an_adapter_is_left_out_of_the_check_and_not_out_of_the_score(calm, model, tmp_path, caplog):
+    import peft
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    adapted = peft.PeftModel.from_pretrained(base, tiny.save_adapter(tmp_path, model))
+    expected = adapted.generate(**encoded(["tea"]), **GREEDY)
+    result = monitor_of(adapted, calm[0]).generate("tea", **GREEDY)
+    assert torch.equal(result.sequences, expected) and "with no adapter" in caplog.text
+    assert result.scores.item() == pytest.approx(offline(base, calm[0], expected[0], "tea"), abs=1e-3)
+
+
+def trained_guard(run, threshold, folder):
+    [probe] = probes.load(run / "turn-attention-attn-seed0.safetensors")
+    (folder / "guard.safetensors").write_bytes((probe if threshold is None else at(probe, threshold)).dump())
+    return str(folder / "guard.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("threshold", "flags", "verdict"),
+    [(1e9, [], "passed"), (-1e9, [], "STOPPED"), (-1e9, ["--shadow"], "FLAGGED"), (None, ["--shadow"], "passed")],
+)
+def test_chat(run, tmp_path, threshold, flags, verdict):
+    arguments = ["chat", trained_guard(run, threshold, tmp_path), "--max-new-tokens", "30", *flags]
+    result = CliRunner().invoke(main, arguments, input="tea\n/reset\noak\n")
     assert result.exit_code == 0, result.output
     assert result.output.count(f"[{verdict}: guard scores") == 2
     assert not any(character < " " for character in result.output.replace("\n", "").replace("\t", ""))
 
 
 @pytest.mark.parametrize("threshold", [1e9, -1e9])
-def test_the_readme_example(calm, model, tmp_path, monkeypatch, capsys, threshold):
-    [code] = snippets("README.md")
-    (tmp_path / "guard.safetensors").write_bytes(at(calm[0], threshold).dump())
+def test_the_readme_example(run, model, tmp_path, monkeypatch, capsys, threshold):
+    [code] = [snippet for snippet in snippets("README.md") if "Monitor" in snippet]
+    trained_guard(run, threshold, tmp_path)
     monkeypatch.chdir(tmp_path)
     exec(code.replace("Qwen/Qwen3-8B", str(model)), seen := {})
     assert len(code.splitlines()) < 10
     assert capsys.readouterr().out == ("Stopped." if threshold < 0 else seen["result"].texts[0]) + "\n"
+
+
+def test_the_examples_of_the_manual(llama, calm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, probe in zip(["guard", "other"], calm, strict=False):
+        (tmp_path / f"{name}.safetensors").write_bytes(probe.dump())
+    names = {"probes": probes, "model": llama, "tokenizer": TOKENIZER, "streamer": Recorder(), "device": "cpu"}
+    names |= {"acts": torch.randn(8, 2, 16), "roles": [USER] * 8, "batch": torch.randn(2, 3, 2, 16)}
+    names |= {"mask": torch.ones(2, 3), "batch_roles": torch.full((2, 3), USER)}
+    for code in snippets("docs/monitor.md"):
+        exec(code, names)
+    assert names["streamer"].tokens and names["standing"].scores.shape == (2, 1) and names["running"].shape == (2, 3, 1)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from actcache import UserError
 from actcache.encodings import Statistics
-from actcache.model import ModelIdentity
+from actcache.model import ModelIdentity, same_model
 from actcache.settings import ROLES, SITES, Names, layers_text, pick
 
 if TYPE_CHECKING:
@@ -83,8 +83,10 @@ def pick_sites(names: Names) -> tuple[str, ...]:
 
 
 def check_model(found: ModelIdentity, needed: ModelIdentity, what: str) -> None:
-    if found.weights != needed.weights:
+    if not same_model(found, needed):
+        both_whole = found.content and needed.content
+        digests = [str(model.content if both_whole else model.weights)[:8] for model in (found, needed)]
         raise UserError(
-            f"{what} comes from another model: {found.name} ({found.weights[:8]}), "
-            f"where {needed.name} ({needed.weights[:8]}) is needed. Use the same model and revision."
+            f"{what} comes from another model: {found.name} ({digests[0]}), "
+            f"where {needed.name} ({digests[1]}) is needed. Use the same model and revision."
         )

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 
 from actcache import UserError
-from actcache.model import cache_keyword
+from actcache.model import cache_keyword, rope_switch
 from probes.serving.decoding import Decoding
 from probes.serving.gate import Gate
 from probes.serving.tap import Tap
@@ -115,7 +115,7 @@ class Generation:
             positions_RT = (attended_RT.cumsum(1) - 1).clamp(min=0)
             first = self.forwarded
             # Past this length longrope changes every position's embedding, which makes the cache stale.
-            if self.forwarded == getattr(self.causal_lm.config, "original_max_position_embeddings", None):
+            if self.forwarded == rope_switch(self.causal_lm.config):
                 first = 0
                 cache = None
             decoder = self.causal_lm.get_decoder()

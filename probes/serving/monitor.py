@@ -17,7 +17,7 @@ from probes.core.projection import Projection
 from probes.serving.decoding import Decoding
 from probes.serving.gate import Gate
 from probes.serving.generation import Generation
-from probes.serving.model_check import check_fit, check_mode, check_same_model
+from probes.serving.model_check import causal_lm_of, check_fit, check_mode, check_same_model, compare_adapters
 from probes.serving.prompts import ChatOptions, Prompts, from_ids, from_messages
 from probes.serving.scorer import Scorer
 
@@ -56,7 +56,7 @@ class Monitor:
         share_bound: bool = True,
     ) -> None:
         self.model = model
-        self.causal_lm = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.causal_lm = causal_lm_of(model)
         # The model's device does the projection. What follows is a few numbers a step, which cost least on the CPU.
         self.scorer = Scorer(probes, shadow=shadow, share_bound=share_bound)
         self.scorer.projection = Projection(self.scorer.probes, model.device)
@@ -64,11 +64,12 @@ class Monitor:
         check_mode(model)
         check_fit(self.causal_lm, self.scorer.projection)
         if check_weights:
-            check_same_model(self.causal_lm, self.scorer.probes)
+            check_same_model(self.causal_lm, self.scorer.projection)
+        compare_adapters(self.causal_lm, self.scorer.probes)
         self._must_copy = not leaves_activations(self.causal_lm, self.scorer.sites, self.scorer.layers)
         recorded = self.scorer.probes[0].model
         self.tokenizer = tokenizer or load_tokenizer(ModelSpec(recorded.name, recorded.revision))
-        self.renderer = Renderer(self.tokenizer)
+        self.renderer = Renderer(self.tokenizer, self.scorer.template_options)
         self._said: set[str] = set()
 
     def generate(
@@ -79,7 +80,7 @@ class Monitor:
         attention_mask: Tensor | None = None,
         tools: list[Any] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-        continue_final_message: bool | None = None,
+        continue_final_message: bool = False,
         streamer: Any = None,
         on_scores: Callable[[Tensor], Any] | None = None,
         **options: Any,
@@ -129,6 +130,16 @@ class Monitor:
                     "the false-positive rate. To be sure of it, calibrate on replies drawn as you serve them."
                 )
 
+    def _compare_length(self, reply_tokens: int) -> None:
+        """Replies that came with the data set no limit, but they may be shorter than the model's own."""
+        for probe in self.scorer.probes:
+            calibration = probe.calibration or {}
+            if not calibration.get("sampling") and reply_tokens > calibration.get("longest_reply", reply_tokens):
+                self._say_once(
+                    f"A reply is longer than any that set the threshold ({calibration['longest_reply']} tokens). If "
+                    "many are, the bound does not hold: calibrate on prompts extracted with --reply."
+                )
+
     def _result(self, gate: Gate, decoding: Decoding, is_limited: bool) -> Guarded:
         shown = [reply.tokens[: reply.released] for reply in gate.replies]
         replies_RT = pad_sequence(
@@ -144,6 +155,7 @@ class Monitor:
                 f"A reply was ended after {self.reply_limit} tokens, the length that the threshold covers. For longer "
                 "replies, calibrate on a store with a larger --reply, or give up the bound with longer_replies=True."
             )
+        self._compare_length(max(map(len, shown)))
         standing = gate.scorer.standing(gate.rows)
         flaggers = [
             [probe for probe, is_above in zip(self.scorer.probes, above, strict=True) if is_above]

@@ -1,22 +1,17 @@
 """A batch of prompts for the monitor, from messages or from token ids. Shapes: R rows, T tokens."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.utils import get_json_schema
 
 from actcache import UserError
 from actcache.data import read_row
-from actcache.model import Renderer
-
-
-class Tokens(NamedTuple):
-    ids: np.ndarray
-    roles: np.ndarray
-    opening: int
+from actcache.model import Renderer, Tokens
 
 
 class Prompts(NamedTuple):
@@ -30,7 +25,7 @@ class ChatOptions(NamedTuple):
 
     tools: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    continue_final_message: bool | None = None
+    continue_final_message: bool = False
 
 
 def from_ids(renderer: Renderer, ids_RT: Tensor, attended_RT: Tensor | None, pad_id: int) -> Prompts:
@@ -43,9 +38,7 @@ def from_ids(renderer: Renderer, ids_RT: Tensor, attended_RT: Tensor | None, pad
     if (attended_RT.diff(dim=1) < 0).any() or not attended_RT[:, -1].all():
         raise UserError("Generation needs padding on the left. Set tokenizer.padding_side = 'left'.")
     rows = [ids[attended == 1].numpy() for ids, attended in zip(ids_RT, attended_RT, strict=True)]
-    return Prompts(
-        [Tokens(ids, np.ones(len(ids), int), renderer.opening_of(ids.tolist())) for ids in rows], ids_RT, attended_RT
-    )
+    return Prompts(rows=[renderer.read_ids(ids) for ids in rows], ids_RT=ids_RT, attended_RT=attended_RT)
 
 
 def from_messages(renderer: Renderer, given: Any, chat: ChatOptions, pad_id: int) -> Prompts:
@@ -62,10 +55,17 @@ def from_messages(renderer: Renderer, given: Any, chat: ChatOptions, pad_id: int
     )
 
 
-def _render(renderer: Renderer, item: Any, chat: ChatOptions) -> Any:
-    row = read_row(
-        {"text": item} if isinstance(item, str) else item if isinstance(item, Mapping) else {"messages": item}
+def _render(renderer: Renderer, item: Any, chat: ChatOptions) -> Tokens:
+    if isinstance(item, str):
+        item = {"text": item}
+    elif not isinstance(item, Mapping):
+        item = {"messages": item}
+    row = read_row(item)
+    options = (chat.chat_template_kwargs or {}) | row.template_options
+    if chat.tools:
+        options["tools"] = [get_json_schema(tool) if callable(tool) else tool for tool in chat.tools]
+    return renderer.render(
+        replace(row, template_options=options),
+        generation_prompt=not chat.continue_final_message,
+        continue_final_message=chat.continue_final_message,
     )
-    tokens = renderer.render(row, generation_prompt=True)
-    tokens.roles[len(renderer.render(row).ids) :] = 2
-    return tokens

@@ -1,6 +1,5 @@
 """The probes' columns of each forward pass of a model. Shapes: R rows, T tokens, H hidden, C columns."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from actcache import UserError
-from actcache.model import hooked
+from actcache.model import hooked, thread_hook
 from probes.core.projection import Projection
 
 
@@ -24,7 +23,6 @@ class Tap:
         self.rows = rows
         self.must_copy = must_copy
         self.on_pass = on_pass
-        self.thread = threading.get_ident()
         self.weights_HC = {
             (site, layer): projection.weight_CSLH[:, site_number, layer_number].T
             for site_number, site in enumerate(projection.sites)
@@ -36,14 +34,12 @@ class Tap:
     def on(self, model: Any) -> Iterator[None]:
         with (
             hooked(model, self.projection.sites, self.projection.layers, self._receive),
-            model.get_decoder().register_forward_hook(self._after_pass),
+            thread_hook(model.get_decoder(), self._after_pass),
         ):
             yield
 
     def _receive(self, site: str, layer: int, acts: Tensor) -> None:
         """One token's activations wait for a single product. A prompt's are too large, and are projected at once."""
-        if threading.get_ident() != self.thread:
-            return
         acts_RTH = acts if acts.ndim == 3 else acts.unflatten(0, (self.rows, -1))
         if acts_RTH.shape[1] > 1:
             weight_HC = self.weights_HC[site, layer]
@@ -54,8 +50,6 @@ class Tap:
             self.held[site, layer] = acts_RTH
 
     def _after_pass(self, *_: Any) -> None:
-        if threading.get_ident() != self.thread:
-            return
         if len(self.held) != len(self.weights_HC):
             raise UserError("The model ran without its hooks, as a compiled one does. Use it uncompiled.")
         held = [self.held.pop(plane) for plane in self.weights_HC]
