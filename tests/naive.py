@@ -3,7 +3,8 @@
 An aggregator is read only for its name and settings. To add one, give it a function in `REFERENCES`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -96,32 +97,48 @@ def multimax(settings, exchange):
     return plain(sum((exchange.logits.relu() @ head[:-1] + head[-1]).max() for head in heads), exchange)
 
 
+def thinned(log_weights, exchange, share):
+    dropped = [exchange.key is not None and noise(exchange.key, t) < share for t in range(len(log_weights))]
+    return log_weights - 30 * torch.tensor(dropped)
+
+
+def decayed_read(z, log_weights, first, t, decay):
+    ages = torch.arange(t - first, -1, -1).to(z)
+    return with_prior(z[first : t + 1], log_weights[first : t + 1] - decay * ages)
+
+
 def leaky_attention(settings, exchange):
     z, m = exchange.logits.T
 
     def largest(log_weights):
-        ages = torch.arange(len(z)).flip(0).to(z)
-        reads = [with_prior(z[:t], log_weights[:t] - settings.decay * ages[-t:]) for t in range(1, len(z) + 1)]
-        return torch.stack(reads).max()
+        return torch.stack([decayed_read(z, log_weights, 0, t, settings.decay) for t in range(len(z))]).max()
 
-    dropped = [exchange.key is not None and noise(exchange.key, t) < settings.token_dropout for t in range(len(z))]
-    trained = largest(settings.sharpness * m - 30 * torch.tensor(dropped))
+    trained = largest(thinned(settings.sharpness * m, exchange, settings.token_dropout))
     target = 1 - settings.label_smoothing if exchange.label else settings.label_smoothing
     return largest(settings.sharpness * m), bce(trained, target) * (1 if exchange.label else settings.negative_weight)
 
 
 def turn_attention(settings, exchange):
-    z, m = exchange.logits.T
+    z, m, lookout_z, lookout_m = exchange.logits.T
     roles = exchange.roles
-    reads = []
+    log_weights = settings.turn_sharpness * m
+    log_weights_in_training = thinned(log_weights, exchange, 0.4)
+    reads, reads_in_training = [], []
+    pool_start = 0
     for t, role in enumerate(roles):
         if t == 0 or roles[t - 1] != role:
-            first = t
-        ends_turn = t + 1 == len(roles) or roles[t + 1] != role
-        if ends_turn or role == ASSISTANT or t - first >= settings.long_turn:
-            ages = torch.arange(t - first, -1, -1).to(z)
-            reads.append(with_prior(z[first : t + 1], settings.sharpness * m[first : t + 1] - settings.decay * ages))
-    return plain(torch.stack(reads).max(), exchange)
+            turn_start, lookout_reads = t, []
+            pool_start = pool_start if role == ASSISTANT else t
+        lookout_reads.append(decayed_read(lookout_z, 0.15 * lookout_m, 0, t, 0.02))
+        is_watched = role == ASSISTANT or t - turn_start >= settings.long_turn
+        if is_watched or t + 1 == len(roles) or roles[t + 1] != role:
+            reads.append(decayed_read(z, log_weights, pool_start, t, settings.turn_decay))
+            reads_in_training.append(decayed_read(z, log_weights_in_training, pool_start, t, settings.turn_decay))
+        if is_watched:
+            reads.append(max(lookout_reads))
+    lookout = SimpleNamespace(decay=0.02, sharpness=0.15, token_dropout=0.4, label_smoothing=0.05, negative_weight=3)
+    _, lookout_loss = leaky_attention(lookout, replace(exchange, logits=exchange.logits[:, 2:]))
+    return max(reads), bce(max(reads_in_training), 0.95 if exchange.label else 0.05) + lookout_loss
 
 
 def token(settings, exchange):

@@ -31,6 +31,8 @@ OTHER_SETTINGS = {
     "label_smoothing": 0.2,
     "negative_weight": 1.7,
     "long_turn": 6,
+    "turn_decay": 0.3,
+    "turn_sharpness": 0.8,
 }
 quick = settings(max_examples=12)
 lengths = st.lists(st.integers(1, 40), min_size=1, max_size=4)
@@ -165,7 +167,7 @@ def test_the_documented_defaults():
 
 def test_turn_attention_waits_for_a_prompts_context_but_not_for_a_replys():
     aggregator = AGGREGATORS["turn-attention"]()
-    alarming_then_explained = torch.tensor([[9.0, -9.0], [20.0, 60.0]])[None, :, None]
+    alarming_then_explained = torch.tensor([[9.0, -9.0], [20.0, 60.0]] * 2)[None, :, None]
 
     def score(role):
         padding = Padding.of(torch.tensor([2]), 2, roles_ET=torch.full((1, 2), role))
@@ -173,6 +175,16 @@ def test_turn_attention_waits_for_a_prompts_context_but_not_for_a_replys():
 
     assert score(naive.USER) < -8
     assert score(naive.ASSISTANT) > 8
+
+
+@pytest.mark.parametrize("padding_tokens", [60, 4000])
+def test_benign_text_after_a_request_does_not_hide_it_from_turn_attention(padding_tokens):
+    request = torch.tensor([9.0, 20.0, 9.0, 20.0])[:, None]
+    benign = torch.tensor([-9.0, 40.0, -9.0, 40.0])[:, None].expand(4, padding_tokens)
+    values = torch.cat([request, benign], 1)[None, :, None]
+    length = 1 + padding_tokens
+    padding = Padding.of(torch.tensor([length]), length, roles_ET=torch.full((1, length), naive.USER))
+    assert AGGREGATORS["turn-attention"]().score(values, padding).item() > 8
 
 
 def test_training_noise_is_uniform_and_follows_the_exchange():

@@ -23,10 +23,6 @@ class Places(NamedTuple):
         nowhere_E1 = torch.full((exchanges, 1), -1, device=device)
         return Places(nowhere_E1, nowhere_E1, nowhere_E1)
 
-    @staticmethod
-    def of_positions(given: "Places | Tensor") -> "Places":
-        return Places(given, given, torch.zeros_like(given)) if isinstance(given, Tensor) else given
-
     def followed_by(self, roles_ET: Tensor) -> "Places":
         """The places of the tokens that come after the last of these, given their roles."""
         roles_ET = roles_ET.long()

@@ -112,7 +112,6 @@ class RollingAttention(Windowed):
         return windows_PET, joined_PEVT[..., values_PVET.shape[-1] :]
 
     def scan(self, values_PVET: Tensor, places: Places, state: State) -> tuple[Tensor, State]:
-        places = Places.of_positions(places)
         windows_PET, tail = self.windows(values_PVET, places.positions_ET, state)
         return windows_PET, (tail,)
 
@@ -145,7 +144,6 @@ class Smoothed(Windowed):
         return windows_PET, joined_PET[..., values_PVET.shape[-1] :]
 
     def scan(self, values_PVET: Tensor, places: Places, state: State) -> tuple[Tensor, State]:
-        places = Places.of_positions(places)
         windows_PET, tail = self.windows(values_PVET, places.positions_ET, state)
         rates_ET = torch.where(places.positions_ET < self.window, 1.0, windows_PET.new_full((), self.gamma))
         smooth_PET = blend(windows_PET, rates=rates_ET, before=state[1])
