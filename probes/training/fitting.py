@@ -18,7 +18,7 @@ from actcache.settings import ROLES, Layers, Names, check_positive, pick, pick_l
 from actcache.storage import Stores, open_all
 from actcache.support import digest, log, progress
 from actcache.workers import using
-from probes.aggregators import AGGREGATORS
+from probes.aggregators import AGGREGATORS, DEFAULT_AGGREGATORS
 from probes.core.features import Features, pick_sites
 from probes.core.outputs import OutputFolder
 from probes.core.probe import RUN_RECORD, SUFFIX, Probe, load
@@ -84,7 +84,7 @@ class Fit:
     ) -> list[Wanted]:
         check_positive(seeds=seeds)
         first = self.train[0]
-        variants = sweep(pick("aggregator", aggregators or list(AGGREGATORS), AGGREGATORS), settings or {})
+        variants = sweep(pick("aggregator", aggregators or DEFAULT_AGGREGATORS, AGGREGATORS), settings or {})
         all_features = [
             Features(site, pick_layers(layers, first.layers), pick("role", roles, ROLES))
             for site in pick_sites(sites or first.sites)
