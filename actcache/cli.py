@@ -9,18 +9,12 @@ import actcache
 from actcache.data.options import data_options
 from actcache.errors import DamagedStoreError
 from actcache.extraction.plan_command import plan
-from actcache.settings import DTYPES, SITES, layers_text
-from actcache.support.options import combined, device_option, length_options, trust_option, worker_options
+from actcache.extraction.settings import ExtractSettings
+from actcache.settings import layers_text
+from actcache.storage.contents import options_text
+from actcache.support.options import device_option, options_of, trust_option, worker_options
 from actcache.support.terminal import Commands, printable, size_text
-
-model_options = combined(
-    click.option("--model", required=True, help="A transformers model: hub name or folder."),
-    click.option("--revision", help="Branch, tag or commit of a hub model."),
-    click.option("--sites", default=",".join(SITES), show_default=True),
-    click.option("--layers", default="all", show_default=True, help="Such as 12, 0,4,8 or 10-20, counted from 0."),
-    length_options,
-    trust_option,
-)
+from actcache.workers import Workers
 
 
 @click.group(cls=Commands)
@@ -34,24 +28,41 @@ main.add_command(plan)
 
 @main.command()
 @click.argument("data")
+@click.option("--model", help="A transformers model: hub name or folder.  [required, except with --append]")
 @click.option("--out", required=True, metavar="STORE", help="A folder, or an s3:// or gs:// URL.")
-@model_options
-@click.option("--encoding", default="int8", show_default=True, help="int8, int4 or bf16.")
-@click.option("--adapter", help="A PEFT adapter: folder or hub name.")
-@device_option
-@click.option(
-    "--dtype", type=click.Choice(DTYPES), default="auto", show_default=True, help="What the model computes in."
-)
-@click.option("--append", is_flag=True, help="Add DATA's rows to a finished store.")
-@click.option("--drop-unfinished", is_flag=True, help="Give up an append that did not finish.")
-@click.option("--batch-tokens", type=int, help="Padded tokens in a batch.  [default: 1024 on a CPU, 8192 on a GPU]")
-@click.option("--part-tokens", type=int, help="Tokens in a part, the unit of resuming.  [default: from the data]")
-@click.option("--seed", default=0, show_default=True, help="Deals rows into parts and draws the statistics' sample.")
+@options_of(ExtractSettings)
 @worker_options
 @data_options
 def extract(**arguments: Any) -> None:
-    """Write DATA's activations to a store. Run it again to resume or mend."""
-    _show(actcache.info(actcache.extract(**arguments).files.location))
+    """Write DATA's activations to a store. Run it again to resume, to mend, or to take new labels from DATA."""
+    store = actcache.extract(**arguments)
+    _show(actcache.info(store.files.location))
+
+
+@main.command()
+@click.argument("store")
+@click.argument("data")
+@click.option("--clear-blanks", is_flag=True, help="Let a blank cell remove the stored label or value.")
+@data_options
+def relabel(**arguments: Any) -> None:
+    """Give a store's rows the labels and columns that DATA has for their ids. No model is needed."""
+    store = actcache.relabel(**arguments)
+    _show(actcache.info(store.files.location))
+
+
+@main.command()
+@click.argument("stores", metavar="STORE...", nargs=-1, required=True)
+@click.option("--model", help="Where the store's model is now.  [default: as the store records]")
+@click.option("--adapter", help="Where the store's adapter is now.  [default: as the store records]")
+@click.option("--batch-tokens", type=int, help="Padded tokens in a batch.  [default: 1024 on a CPU, 8192 on a GPU]")
+@device_option
+@trust_option
+@worker_options
+def upgrade(stores: tuple[str, ...], **arguments: Any) -> None:
+    """Extract stores of format 1 again, in place, so that no probe can tell them apart by their rounding."""
+    for store in stores:
+        actcache.upgrade(store, **arguments)
+        _show(actcache.info(store))
 
 
 @main.command()
@@ -60,32 +71,58 @@ def extract(**arguments: Any) -> None:
 def info(store: str, as_json: bool) -> None:
     """Describe a store."""
     facts = actcache.info(store)
-    click.echo(json.dumps(facts, indent=2)) if as_json else _show(facts)
+    if as_json:
+        click.echo(json.dumps(facts, indent=2))
+    else:
+        _show(facts)
 
 
 @main.command()
 @click.argument("store")
 @worker_options
-def verify(store: str, workers: Any) -> None:
+def verify(store: str, workers: Workers) -> None:
     """Check every file of a store against its checksum."""
-    if damaged := actcache.verify(store, workers):
+    damaged = actcache.verify(store, workers)
+    if damaged:
         raise DamagedStoreError(f"Damaged: {', '.join(damaged)}. Run the same actcache extract command to mend them.")
     click.echo("Every part is intact.")
 
 
 def _show(facts: dict[str, Any]) -> None:
-    model = facts["model"]
-    ratio = f", {facts['smaller_than_bf16']} times smaller than bf16" if facts["finished"] else ""
     lines = {
         "state": "finished" if facts["finished"] else f"UNFINISHED, {facts['parts_written']} of {facts['parts']} parts",
-        "model": model["name"]
-        + (f" with {model['adapter_name']}" if model["adapter"] else "")
-        + f", in {facts['dtype']}",
+        "model": _model_line(facts),
         "data": ", ".join(facts["sources"]),
-        "rows": f"{facts['rows']:,} ({facts['positives']:,} positive, {facts['negatives']:,} negative, "
-        f"{facts['truncated']:,} truncated)",
+        "rows": _rows_line(facts),
         "tokens": f"{facts['tokens']:,}",
         "sites": f"{','.join(facts['sites'])}; layers {layers_text(facts['layers'])}; hidden size {facts['hidden']}",
-        "size": f"{size_text(facts['bytes'])} as {facts['encoding']}{ratio}",
+        "size": f"{size_text(facts['bytes'])} as {facts['encoding']}",
     }
+    if facts["rank"]:
+        lines["sites"] += f"; rank {facts['rank']}"
+    if facts["finished"]:
+        lines["size"] += f", {facts['smaller_than_bf16']} times smaller than bf16"
+    if facts["template_options"]:
+        lines["chat"] = options_text(facts["template_options"])
+    if facts["text_forms"]:
+        lines["forms"] = f"{facts['text_forms']:,} rows have a piece in a text form, which the template would have lost"
+    if facts["sampling"]:
+        lines["reply"] = options_text(facts["sampling"])
+    if facts["frame_depends_on_rows"]:
+        lines["frame"] = "measured on the store's own rows; actcache upgrade replaces it"
     click.echo(printable("\n".join(f"{name:<7}{text}" for name, text in lines.items())))
+
+
+def _model_line(facts: dict[str, Any]) -> str:
+    model = facts["model"]
+    adapter = f" with {model['adapter_name']}" if model["adapter"] else ""
+    return f"{model['name']}{adapter}, in {facts['dtype']}"
+
+
+def _rows_line(facts: dict[str, Any]) -> str:
+    counts = [f"{facts['positives']:,} positive", f"{facts['negatives']:,} negative"]
+    unlabelled = facts["rows"] - facts["positives"] - facts["negatives"]
+    if unlabelled:
+        counts.append(f"{unlabelled:,} unlabelled")
+    counts.append(f"{facts['truncated']:,} truncated")
+    return f"{facts['rows']:,} ({', '.join(counts)})"

@@ -6,39 +6,41 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
-from actcache.encodings import ENCODINGS, Statistics, decode
+from actcache.encodings import ENCODINGS, Encoder, Frame, coordinates_of, signs_of
 from actcache.support.batching import cut_batches
 
 HIDDEN = 32
-UNIT = Statistics(torch.zeros(1, HIDDEN), torch.ones(1, HIDDEN))
+SIGNS = signs_of("attn", [0], HIDDEN)
+UNIT = Frame(torch.zeros(1, HIDDEN), torch.ones(1, HIDDEN), SIGNS)
 every_encoding = pytest.mark.parametrize("encoding", ENCODINGS.values(), ids=list(ENCODINGS))
 
 
-def encode(encoding, acts_TH, statistics=UNIT):
-    mean_H, deviation_H = statistics.mean[0], statistics.deviation[0]
-    return encoding.encode(acts_TH, -mean_H / deviation_H, 1 / deviation_H)
+def encode(encoding, acts_TH, frame=UNIT):
+    return Encoder(encoding, frame).encode(0, acts_TH)
 
 
-def round_trip(encoding, acts_TH, statistics=UNIT):
-    codes_TB, scales_T = encode(encoding, acts_TH, statistics)
-    return decode(encoding, codes_TB[:, None], scales_T[:, None], statistics)[:, 0]
+def round_trip(encoding, acts_TH, frame=UNIT):
+    codes_TB, scales_T = encode(encoding, acts_TH, frame)
+    code_frame = frame if encoding.standardises(frame.rank) else frame.raw()
+    return code_frame.restore(coordinates_of(encoding, codes_TB[:, None], scales_T[:, None]))[:, 0]
 
 
-def error_bound(encoding, acts_TH, statistics=UNIT):
+def error_bound(encoding, acts_TH, frame=UNIT):
     """Half a step, where the steps reach the token's largest standardised feature."""
     if encoding.dtype.is_floating_point:
         return acts_TH.abs() * torch.finfo(encoding.dtype).eps / 2
-    largest_T1 = ((acts_TH - statistics.mean) / statistics.deviation).abs().amax(-1, keepdim=True)
-    return 0.51 * statistics.deviation * largest_T1 / (2 ** (encoding.bits - 1) - 1)
+    largest_T1 = ((acts_TH - frame.mean) / frame.deviation).abs().amax(-1, keepdim=True)
+    return 0.51 * frame.deviation * largest_T1 / (2 ** (encoding.bits - 1) - 1)
 
 
 @every_encoding
 @given(seed=st.integers(0, 999), exponent=st.integers(-8, 8), dtype=st.sampled_from([torch.float32, torch.bfloat16]))
-def test_error_is_half_a_step_however_poor_the_statistics(encoding, seed, exponent, dtype):
+def test_error_is_half_a_step_however_poor_the_frame(encoding, seed, exponent, dtype):
     noise = torch.randn(22, HIDDEN, generator=torch.Generator().manual_seed(seed))
-    statistics, acts = Statistics(noise[:1], noise[1:2].exp()), (noise[2:] * 10.0**exponent).to(dtype)
-    error = (round_trip(encoding, acts, statistics) - acts.float()).abs()
-    assert (error <= error_bound(encoding, acts.float(), statistics)).all()
+    frame = Frame(noise[:1], noise[1:2].exp(), SIGNS)
+    acts = (noise[2:] * 10.0**exponent).to(dtype)
+    error = (round_trip(encoding, acts, frame) - acts.float()).abs()
+    assert (error <= error_bound(encoding, acts.float(), frame)).all()
 
 
 @every_encoding

@@ -21,9 +21,9 @@ import zarr
 import actcache
 import probes
 from actcache import DamagedStoreError, UserError
-from actcache.extraction import recorder
-from actcache.model import forward, loading
-from actcache.storage import arrays, inspection, manifest
+from actcache.extraction import framing, recorder
+from actcache.model import forward, language_model
+from actcache.storage import arrays, chunks, inspection, manifest
 from actcache.storage.files import LOCK, Folder
 from actcache.support.atomic import PARTIAL
 from probes.bank.scoring import score_store
@@ -33,6 +33,8 @@ ROWS, MORE = tiny.rows(4, longest=4), tiny.rows(2, seed=1, longest=4)
 SMALL = {"sites": "attn", "layers": "0-1", "part_tokens": 48, "device": "cpu"}
 FIXTURES = Path(__file__).parent / "fixtures"
 WORKERS = actcache.Workers()  # left open, so that the model loads once
+LOAD_TOKENIZER = cache(language_model.load_tokenizer)
+METADATA = cache(arrays.metadata)
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +70,9 @@ def extract(model, out):
 def quick(monkeypatch):
     """These tests extract hundreds of times."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(loading, "load_tokenizer", cache(loading.load_tokenizer))
-    monkeypatch.setattr(arrays, "metadata", cache(arrays.metadata))
+    monkeypatch.setattr(language_model, "load_tokenizer", LOAD_TOKENIZER)
+    monkeypatch.setattr(arrays, "metadata", METADATA)
+    monkeypatch.setattr(chunks, "metadata", METADATA)
     gc.freeze()  # each change of model collects garbage
 
 
@@ -149,7 +152,7 @@ def stalled(model):
     """
     script = """
 import json, os, pathlib, sys, time
-import actcache.extraction.extracting, actcache.model.rendering, actcache.extraction.recorder
+import actcache.extraction.extracting, actcache.extraction.builder, zarr
 import transformers.models.llama.modeling_llama
 for line in sys.stdin:
     key, rows, model, out, options = json.loads(line)
@@ -203,7 +206,7 @@ def test_1_data_is_synced_before_its_marker(extract, out, monkeypatch):
     extract()
     named = {key: index for index, (kind, key) in enumerate(events) if kind == "name"}
     markers = [key for key in named if key.startswith("parts/") and b'"files"' in (out / key).read_bytes()]
-    assert len(markers) == 3 + actcache.info(out)["parts"]
+    assert len(markers) == 4 + actcache.info(out)["parts"]
     needs = {marker: json.loads((out / marker).read_text())["files"] for marker in markers} | {"zarr.json": markers}
     for marker, keys in needs.items():
         for key in keys:
@@ -241,13 +244,13 @@ DAMAGE = {
 # Each kind of file: its unit, a like file to take its place, and the readers that need it.
 ALL_READERS = {"rows", "dask", "probe", "text"}
 FILES = {
-    "attn/codes/c.0.1.0": ("part-0", "attn/codes/c.0.0.0", {"rows", "dask", "probe"}),
+    "attn/codes/c.0.0.0": ("part-0", "attn/codes/c.1.0.0", {"rows", "dask", "probe"}),
     "attn/scales/c.0.0": ("part-0", "attn/scales/c.1.0", {"rows", "dask", "probe"}),
     "parts/part-1.json": ("part-1", "parts/part-0.json", {"rows", "dask", "probe"}),
     "attn/mean/c.0.0": ("statistics", "attn/deviation/c.0.0", {"rows", "dask", "probe"}),
     "tokenizer/c.0": ("statistics", "rows/0/records/c.0", {"text"}),
     "rows/0/start/c.0": ("rows-0", "rows/0/length/c.0", ALL_READERS),
-    "rows/0/label/zarr.json": ("rows-0", "rows/0/start/zarr.json", {"text"}),
+    "rows/0/label/zarr.json": ("labels-0", "rows/0/start/zarr.json", ALL_READERS),
     "rows/0/token_ids/c.0": ("rows-0", "rows/0/roles/c.0", {"text"}),
     "parts/rows-0.json": ("rows-0", "parts/layout.json", ALL_READERS),
     "attn/codes/zarr.json": ("layout", "attn/scales/zarr.json", set()),
@@ -296,9 +299,9 @@ def test_3_no_flipped_bit_in_the_manifest_passes(finished):
 
 def test_3_a_large_store_is_mended_without_reading_it_all(extract, finished, originals, monkeypatch):
     monkeypatch.setattr(inspection, "CHECK_ALL_BYTES", 0)
-    chunk = finished / "attn/codes/c.0.1.0"
+    chunk = finished / "attn/codes/c.0.0.0"
     for damage in DAMAGE.values():
-        damage(chunk, finished / "attn/codes/c.0.0.0")
+        damage(chunk, finished / "attn/codes/c.1.0.0")
         if chunk.exists():
             os.utime(chunk, (2**32, 2**32))  # a coarse clock could give it the marker's time
         with writes() as keys:
@@ -321,22 +324,30 @@ def test_3_lost_rows_of_two_files_are_mended_one_file_at_a_time(extract, out, or
     assert contents(out) == contents(originals[1])
 
 
-def test_3_statistics_that_come_out_differently_are_never_mixed_with_old_codes(extract, finished, monkeypatch):
+def test_3_statistics_that_come_out_differently_are_never_mixed_with_old_codes(
+    extract, finished, originals, monkeypatch
+):
     before = tiny.values(actcache.open(finished))
     (finished / "attn/mean/c.0.0").unlink()
-    monkeypatch.setattr(recorder, "PRIOR_TOKENS", 1000)
+    monkeypatch.setattr(framing, "PRIOR_TOKENS", 1000)
+    WORKERS.release_model()
     torch.testing.assert_close(tiny.values(extract()), before, atol=0.05, rtol=0)
     assert actcache.verify(finished) == []
+    assert actcache.open(finished).frame_digest != actcache.open(originals[0]).frame_digest
+    WORKERS.release_model()
 
 
 CHANGES = {
-    "other data": lambda *_: {"rows": [*ROWS[:3], ROWS[3] | {"label": 0}]},
+    "other data": lambda *_: {"rows": [*ROWS[:3], MORE[0]]},
     "model revision": lambda _, path: {"model": tiny.save_model(path, seed=1)},
     "template": lambda _, path: {"model": tiny.save_model(path, template=tiny.CHATML.replace("kind", "calm"))},
     "adapter": lambda model, path: {"adapter": tiny.save_adapter(path, model)},
     "sites": lambda *_: {"sites": "attn,mlp"},
     "layers": lambda *_: {"layers": "all"},
     "encoding": lambda *_: {"encoding": "int4"},
+    "rank": lambda *_: {"rank": 4},
+    "template-option": lambda *_: {"template_options": {"enable_thinking": False}},
+    "reply": lambda *_: {"reply": 3},
     "dtype": lambda *_: {"dtype": "bfloat16"},
     "max-tokens": lambda *_: {"max_tokens": 5},
     "seed": lambda *_: {"seed": 1},
@@ -354,8 +365,7 @@ def test_4_a_change_is_refused_by_name(name, extract, model, out, tmp_path):
 
 
 def test_4_a_finished_store_is_left_alone(extract, model, finished, tmp_path, monkeypatch):
-    for name in ("config", "renderer", "recorder"):
-        monkeypatch.delattr(f"actcache.extraction.builder.Builder.{name}")
+    monkeypatch.delattr("actcache.extraction.extracting.Extraction.builder")
     with writes() as keys:
         store = extract(model=shutil.copytree(model, tmp_path / "moved"), batch_tokens=7)
     assert (len(store), keys) == (4, [])
@@ -411,7 +421,7 @@ def test_5_a_users_files_in_a_store_outlast_mending(extract, finished):
 
 def test_6_too_little_disk_is_reported_first(extract, out, monkeypatch):
     monkeypatch.setattr(Folder, "free_bytes", lambda _: 1000)
-    monkeypatch.delattr(recorder.Recorder, "backbone")
+    monkeypatch.delattr(recorder.Recorder, "_load")
     with pytest.raises(UserError, match=r"needs about .* has 1\.00kB free"):
         extract()
     assert not out.exists()

@@ -140,7 +140,7 @@ def test_the_commands_in_turn(command):
     expected = {"finished": True, "sites": ["attn", "resid"], "layers": [1, 2], "sources": ["data.jsonl"], "rows": 12}
     assert {name: facts[name] for name in expected} == expected
     assert command("verify s.zarr").exit_code == 0
-    Path("s.zarr/attn/codes/c.0.1.0").unlink()
+    Path("s.zarr/attn/codes/c.0.0.0").unlink()
     verified = command("verify s.zarr")
     assert (verified.exit_code, "Damaged: part-0." in verified.stderr) == (1, True)
 

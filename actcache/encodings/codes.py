@@ -1,7 +1,7 @@
-"""How activations become codes, and back. Add an encoding to `ENCODINGS`.
+"""How a frame's coordinates become codes, and back. Add an encoding to `ENCODINGS`.
 
-Shapes: T tokens, L layers, H hidden, B stored width. Every encoding decodes as
-`offset + gain * scale * unpack(codes)`, so a linear probe can fold all but the codes into its weights.
+Shapes: T tokens, L layers, H hidden, K coordinates, B stored width. In every encoding the coordinates are
+`scale * unit * unpack(codes)`, so a linear probe can fold all but the codes and scales into its weights.
 """
 
 from dataclasses import dataclass
@@ -10,12 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from actcache.encodings.frame import Frame
+
 
 class Statistics(NamedTuple):
     """Each feature's mean and deviation, [L, H]."""
 
     mean: Tensor
     deviation: Tensor
+
+
+class Codes(NamedTuple):
+    codes_TB: Tensor
+    scales_T: Tensor  # not finite for a token that has a value which is not
 
 
 @dataclass(frozen=True)
@@ -31,19 +38,23 @@ class Bfloat16:
         """The offset and gain of each feature."""
         return torch.zeros_like(statistics.mean), torch.ones_like(statistics.mean)
 
-    def encode(self, acts_TH: Tensor, shift_H: Tensor, factor_H: Tensor) -> tuple[Tensor, Tensor]:
-        """Codes [T, B] and scales [T]. A token with a non-finite value gets a non-finite scale."""
-        codes_TH = acts_TH.bfloat16()
-        return codes_TH, codes_TH.abs().amax(-1).float() * 0 + 1
+    def standardises(self, rank: int | None) -> bool:
+        """At full width the codes are the raw activations, so that those of a bfloat16 model are kept exactly."""
+        return rank is not None
+
+    def quantise(self, coordinates_TK: Tensor) -> Codes:
+        codes_TK = coordinates_TK.bfloat16()
+        one_if_finite_T = codes_TK.abs().amax(-1).float() * 0 + 1
+        return Codes(codes_TK, one_if_finite_T)
 
     def unpack(self, codes_TB: Tensor) -> Tensor:
-        """[..., H] values that `unit` turns into the codes' own."""
+        """[..., K] values that `unit` turns into the codes' own."""
         return codes_TB
 
 
 @dataclass(frozen=True)
 class Integer:
-    """Standardised features, quantised against the largest of their token and layer, so that nothing clips."""
+    """Coordinates quantised against the largest of their token and layer, so that nothing clips."""
 
     typical_ratio: float
     bits: int
@@ -56,34 +67,66 @@ class Integer:
     def affine(self, statistics: Statistics) -> tuple[Tensor, Tensor]:
         return statistics
 
-    def encode(self, acts_TH: Tensor, shift_H: Tensor, factor_H: Tensor) -> tuple[Tensor, Tensor]:
-        # A GPU converts as it reads. On a CPU, mixed types take a path that is many times slower.
-        standard_TH = torch.addcmul(shift_H, acts_TH.float() if acts_TH.is_cpu else acts_TH, factor_H)
-        largest_T = torch.maximum(standard_TH.amax(-1), -standard_TH.amin(-1)).clamp_(min=1e-20)
+    def standardises(self, rank: int | None) -> bool:
+        return True
+
+    def quantise(self, coordinates_TK: Tensor) -> Codes:
+        """It overwrites the coordinates, which are float32."""
+        largest_code = 2 ** (self.bits - 1) - 1
+        largest_T = torch.maximum(coordinates_TK.amax(-1), -coordinates_TK.amin(-1)).clamp_(min=1e-20)
         # Rounded up to bfloat16's precision, a scale compresses to under two bytes.
-        scales_T = (largest_T * (1.004 / (2 ** (self.bits - 1) - 1))).bfloat16().float()
-        codes_TH = standard_TH.div_(scales_T[..., None]).round_().to(torch.int8)
+        scales_T = (largest_T * (1.004 / largest_code)).bfloat16().float()
+        codes_TK = coordinates_TK.div_(scales_T[..., None]).round_().to(torch.int8)
         if self.bits == 8:
-            return codes_TH, scales_T
-        low_TB, high_TB = codes_TH.chunk(2, -1)
-        return (low_TB & 15).add_(high_TB, alpha=16), scales_T
+            return Codes(codes_TK, scales_T)
+        low_TB, high_TB = codes_TK.chunk(2, -1)
+        return Codes((low_TB & 15).add_(high_TB, alpha=16), scales_T)
 
     def unpack(self, codes_TB: Tensor) -> Tensor:
         if self.bits == 8:
             return codes_TB
         # Each nibble goes to the top of a byte, where its sign is right without a shift back.
         width = codes_TB.shape[-1]
-        values_TH = codes_TB.new_empty(*codes_TB.shape[:-1], 2 * width)
-        torch.mul(codes_TB, 16, out=values_TH[..., :width])
-        torch.bitwise_and(codes_TB, -16, out=values_TH[..., width:])
-        return values_TH
+        values_TK = codes_TB.new_empty(*codes_TB.shape[:-1], 2 * width)
+        torch.mul(codes_TB, 16, out=values_TK[..., :width])
+        torch.bitwise_and(codes_TB, -16, out=values_TK[..., width:])
+        return values_TK
 
 
 Encoding = Bfloat16 | Integer
-ENCODINGS: dict[str, Encoding] = {"int8": Integer(2.15, 8), "int4": Integer(5.0, 4), "bf16": Bfloat16(1.27)}
+ENCODINGS: dict[str, Encoding] = {
+    "int8": Integer(typical_ratio=2.15, bits=8),
+    "int4": Integer(typical_ratio=5.0, bits=4),
+    "bf16": Bfloat16(typical_ratio=1.27),
+}
 
 
-def decode(encoding: Encoding, codes_TLB: Tensor, scales_TL: Tensor, statistics: Statistics) -> Tensor:
-    offset_LH, gain_LH = encoding.affine(statistics)
-    values_TLH = encoding.unpack(codes_TLB).float()
-    return values_TLH.mul_(scales_TL[..., None] * encoding.unit).mul_(gain_LH).add_(offset_LH)
+class Encoder:
+    """Turns the activations of one site into codes, layer by layer, on the frame's device."""
+
+    def __init__(self, encoding: Encoding, frame: Frame) -> None:
+        self.encoding = encoding
+        self.frame = frame
+        self._shift_LH = -frame.mean / frame.deviation
+        self._factor_LH = 1 / frame.deviation
+        if frame.rank is not None:
+            self._shift_LH *= frame.signs
+            self._factor_LH *= frame.signs
+
+    def encode(self, index: int, acts_TH: Tensor) -> Codes:
+        """`index` is the layer's place in the frame."""
+        if not self.encoding.standardises(self.frame.rank):
+            return self.encoding.quantise(acts_TH)
+        if acts_TH.is_cpu:  # a GPU converts as it reads; on a CPU, mixed types take a path that is many times slower
+            acts_TH = acts_TH.float()
+        standard_TH = torch.addcmul(self._shift_LH[index], acts_TH, self._factor_LH[index])
+        if self.frame.rank is None:
+            return self.encoding.quantise(standard_TH)
+        # On a GPU the product is in the model's own dtype, since float32 would cost a twentieth of the forward pass.
+        coordinates_TK = standard_TH.to(acts_TH.dtype) @ self.frame.directions.to(acts_TH.dtype)
+        return self.encoding.quantise(coordinates_TK.float())
+
+
+def coordinates_of(encoding: Encoding, codes_TLB: Tensor, scales_TL: Tensor) -> Tensor:
+    """Float32, [T, L, K]."""
+    return encoding.unpack(codes_TLB).float().mul_(scales_TL[..., None] * encoding.unit)

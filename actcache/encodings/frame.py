@@ -88,7 +88,7 @@ class Frame:
 
     def restore(self, coordinates_LK: Tensor) -> Tensor:
         """Raw activations with these coordinates. In the directions that a narrow frame drops, they are the mean."""
-        return torch.addcmul(self.mean, self._widen(coordinates_LK), self.deviation)
+        return self._widen(coordinates_LK) * self.deviation + self.mean
 
     def to_raw(self, weight_CLK: Tensor, bias_C: Tensor) -> tuple[Tensor, Tensor]:
         """The weight and bias that give, on raw activations, what these give on coordinates."""

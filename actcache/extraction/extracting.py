@@ -1,97 +1,71 @@
 """`actcache extract`: decide what a store lacks, and whether it may be given that."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from actcache.data.options import DataOptions
-from actcache.data.reading import read_rows
-from actcache.data.row import Row, digest_of
+from actcache.data.reading import Data, read_rows
+from actcache.encodings import ENCODINGS
 from actcache.errors import UserError
-from actcache.extraction.builder import Builder, remove_strays
-from actcache.model.identity import findable, identify, layer_count
-from actcache.settings import SITES, Layers, LengthLimit, ModelSpec, Names, check_positive, pick, pick_layers
+from actcache.extraction import checks
+from actcache.extraction.disk import remove_strays
+from actcache.extraction.settings import ExtractSettings
+from actcache.extraction.sources import find_source, take_labels
+from actcache.model.files import findable, layer_count
+from actcache.model.identity import identify
+from actcache.model.record import RENDERING, Sampling
+from actcache.model.tokens import Tokens
+from actcache.settings import SITES, ModelSpec, check_choice, pick, pick_layers
+from actcache.storage.contents import Contents
+from actcache.storage.data_file import DataFile
 from actcache.storage.files import LOCK, Files
-from actcache.storage.inspection import FINDINGS, units_to_write
+from actcache.storage.inspection import FINDINGS, read_everything, units_to_write
+from actcache.storage.labels import settle_labels
 from actcache.storage.locations import open_files
-from actcache.storage.manifest import ROOT, SPARE, Contents, Manifest
+from actcache.storage.manifest import ROOT, SPARE, Manifest
 from actcache.storage.store import Store
+from actcache.storage.units import labels_unit
 from actcache.support.atomic import PARTIAL
+from actcache.support.options import settings_from
 from actcache.support.terminal import log
 from actcache.workers import Workers, using
 
+if TYPE_CHECKING:
+    from actcache.extraction.builder import Builder
+
 
 def extract(
-    data: Any,
-    model: str | os.PathLike,
+    data: Data,
+    model: str | os.PathLike | None,
     out: str | os.PathLike,
     *,
-    sites: Names = SITES,
-    layers: Layers = "all",
-    encoding: str = "int8",
-    adapter: str | os.PathLike | None = None,
-    revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    max_tokens: int | None = None,
-    too_long: str | None = None,
-    append: bool = False,
-    drop_unfinished: bool = False,
-    batch_tokens: int | None = None,
-    part_tokens: int | None = None,
-    seed: int = 0,
-    trust_remote_code: bool = False,
     data_options: DataOptions | None = None,
     workers: Workers | int | None = None,
+    **settings: Any,
 ) -> Store:
     """Run `model` over `data` (a file, a dataset's name or an iterable of rows) and return the store at `out`.
 
-    Called again, it resumes or mends the store, or does nothing. docs/commands.md explains each option.
+    Called again, it resumes or mends the store, takes any new labels and columns from `data`, or does nothing.
+    `settings` are the fields of `ExtractSettings`. With `append`, those left out are the store's, and so is a `model`
+    of None.
     """
-    check_positive(batch_tokens=batch_tokens, part_tokens=part_tokens)
-    if seed < 0:
-        raise UserError(f"seed must be 0 or more, not {seed}.")
-    spec = ModelSpec(
-        findable(model), revision, findable(adapter) if adapter else None, device, dtype, trust_remote_code
-    )
-    sites, limit = pick("site", sites, SITES), LengthLimit(max_tokens, too_long)
-    builder = Builder(open_files(out), spec, encoding, batch_tokens, part_tokens)
-    files, rows = builder.files, read_rows(data, data_options)
-    name = Path(data).name if isinstance(data, str | os.PathLike) else "rows"
-    rows_digest = digest_of(rows)
-    _find_manifest(files)  # before the lock leaves a file in someone else's folder
+    files = open_files(out)
+    existing = find_manifest(files)  # before the lock leaves a file in someone else's folder
+    if existing and settings.get("append"):
+        settings = settings_of(existing, model) | settings
+        model = model or existing.contents.model.name
+    if model is None:
+        raise UserError("Name the model with --model. Only --append to an existing store can do without.")
+    chosen = settings_from(ExtractSettings, settings)
+    file = read_file(data, data_options or DataOptions())
     with files.lock(), using(workers) as pool:
-        manifest = _find_manifest(files)
-        layers = pick_layers(layers, range(layer_count(spec) or builder.config.num_hidden_layers))
-        if manifest is None:
-            builder.render(rows, limit)  # before any weights are fetched
-        if dtype == "auto":
-            dtype = manifest.contents.dtype if manifest else builder.fast_dtype(pool)
-        contents = Contents(identify(spec), sites, layers, encoding, dtype, limit.max_tokens, limit.too_long, seed)
-        if manifest is None:
-            manifest = builder.create(contents, rows, name, rows_digest, pool)
-        elif changes := manifest.contents.changes(contents):
-            raise UserError(
-                f"{files.location} was made with other settings: {'; '.join(changes)}. "
-                "Use the same ones to resume it, or choose another --out."
-            )
-        if drop_unfinished:
-            manifest = _drop_unfinished(files, manifest)
-        if rows_digest not in [source.digest for source in manifest.sources]:
-            _check_append(files, manifest, name, rows, append)
-            manifest = builder.append(manifest, rows, name, rows_digest)
-        missing = units_to_write(files, manifest)
-        if missing or not manifest.finished or any(Manifest.read(files, key) != manifest for key in (ROOT, SPARE)):
-            builder.complete(manifest, missing, rows, rows_digest, pool)
-        else:
-            log.info(f"{files.location} is already finished.")
-        files.delete(FINDINGS)
-    return Store(files.location)
+        return Extraction(files, model, chosen, pool).run(file)
 
 
-def _find_manifest(files: Files) -> Manifest | None:
+def find_manifest(files: Files) -> Manifest | None:
     """The store's manifest, or None for an empty place. Anything else there is not ours to touch."""
     manifest = Manifest.read(files) or Manifest.read(files, SPARE)
     if manifest is None and any(key != LOCK and not key.endswith(PARTIAL) for key, _ in files.entries()):
@@ -101,25 +75,165 @@ def _find_manifest(files: Files) -> Manifest | None:
     return manifest
 
 
-def _check_append(files: Files, manifest: Manifest, name: str, rows: Sequence[Row], append: bool) -> None:
-    last = manifest.sources[-1]
-    if not append:
-        raise UserError(
-            f"{files.location} was made from other data: it has {last.name} with {last.rows} rows, and the "
-            f"{len(rows)} rows of {name} differ. Choose another --out, or pass --append to add them."
-        )
-    if not manifest.finished:
-        raise UserError(
-            f"{files.location} has not finished {last.name}. Finish that before appending other data, "
-            "or give up an unfinished append with --drop-unfinished."
-        )
+def settings_of(manifest: Manifest, model: str | os.PathLike | None) -> dict[str, Any]:
+    """The settings that a store was made with. Its commit means nothing for a model that has moved."""
+    contents = manifest.contents
+    names = ("sites", "layers", "encoding", "rank", "dtype", "max_tokens", "too_long", "seed", "template_options")
+    settings = {name: getattr(contents, name) for name in names}
+    settings["adapter"] = contents.model.adapter_name
+    settings["part_tokens"] = manifest.sources[-1].part_tokens
+    if model is None or os.fspath(model) == contents.model.name:
+        settings["revision"] = contents.model.revision
+    if contents.reply is not None:
+        settings |= {name: getattr(contents.reply, name) for name in ("temperature", "top_p", "top_k")}
+        settings["reply"] = contents.reply.max_tokens
+    return settings
 
 
-def _drop_unfinished(files: Files, manifest: Manifest) -> Manifest:
-    if manifest.finished or len(manifest.sources) == 1:
+def read_file(data: Data, options: DataOptions) -> DataFile:
+    columns = {name: value for name, value in asdict(options).items() if name.endswith("_column") and value is not None}
+    columns.pop("label_column", None)
+    name = Path(data).name if isinstance(data, str | os.PathLike) else "rows"
+    return DataFile(name=name, rows=read_rows(data, options), options=columns)
+
+
+class Extraction:
+    """One call of `extract`, which holds the store's lock."""
+
+    def __init__(self, files: Files, model: str | os.PathLike, settings: ExtractSettings, workers: Workers) -> None:
+        check_choice("encoding", settings.encoding, ENCODINGS)
+        self.files = files
+        self.settings = settings
+        self.workers = workers
+        self.spec = ModelSpec(
+            name=findable(model),
+            revision=settings.revision,
+            adapter=findable(settings.adapter) if settings.adapter else None,
+            device=settings.device,
+            dtype=settings.dtype,
+            trust_remote_code=settings.trust_remote_code,
+        )
+
+    @cached_property
+    def builder(self) -> "Builder":
+        """It imports transformers, which a finished store should not wait for."""
+        from actcache.extraction.builder import Builder
+        from actcache.extraction.runner import Runner
+
+        runner = Runner(
+            self.spec,
+            self.workers,
+            limit=self.settings.limit,
+            template_options=self.settings.template_options,
+            reply_tokens=self.settings.reply,
+            batch_tokens=self.settings.batch_tokens,
+        )
+        return Builder(self.files, runner)
+
+    def _render(self, file: DataFile) -> list[Tokens]:
+        return self.builder.runner.render(file)
+
+    def run(self, file: DataFile) -> Store:
+        manifest = find_manifest(self.files)
+        if manifest is None:
+            manifest = self._create(file)
+        else:
+            checks.refuse_changes(self.files, manifest, self.contents(manifest))
+        if self.settings.drop_unfinished:
+            manifest = self._drop_unfinished(manifest)
+        number = find_source(self.files, manifest, file, self._render, self.settings.append)
+        if number is None:
+            number = len(manifest.sources)
+            manifest = self._append(manifest, file)
+        was_complete = self._complete(manifest, number, file)
+
+        store = Store(self.files.location)
+        if not file.was_last_given(store.manifest.sources[number]):
+            log.info(
+                f"The conversations of {file.name} are in the store already, so only its labels and columns count."
+            )
+            take_labels(store, number, file, self._render)
+            return Store(self.files.location)
+        if was_complete:
+            log.info(f"{self.files.location} is already finished.")
+            checks.note_corrections(store, number, file)
+        return store
+
+    def contents(self, manifest: Manifest | None) -> Contents:
+        """What the settings ask for. This fetches the weights of a hub model, to identify them."""
+        settings = self.settings
+        layers = self.layers()
+        dtype = settings.dtype
+        if dtype == "auto":
+            dtype = manifest.contents.dtype if manifest else self.builder.runner.fast_dtype()
+        reply = None
+        if settings.reply is not None:
+            temperature = None if settings.temperature is None else float(settings.temperature)
+            top_p = None if settings.top_p is None else float(settings.top_p)
+            reply = Sampling(max_tokens=settings.reply, temperature=temperature, top_p=top_p, top_k=settings.top_k)
+        return Contents(
+            model=identify(self.spec),
+            sites=pick("site", settings.sites, SITES),
+            layers=layers,
+            encoding=settings.encoding,
+            dtype=dtype,
+            max_tokens=settings.limit.max_tokens,
+            too_long=settings.limit.too_long,
+            seed=settings.seed,
+            rank=settings.rank,
+            template_options=settings.template_options or None,
+            reply=reply,
+        )
+
+    def layers(self) -> tuple[int, ...]:
+        count = layer_count(self.spec) or self.builder.runner.model.config.num_hidden_layers
+        return pick_layers(self.settings.layers, range(count))
+
+    def check_without_weights(self, file: DataFile) -> None:
+        """Refuse all that can be refused before the weights are fetched."""
+        self.layers()
+        checks.check_width(self.settings, self.builder.runner.model.config.hidden_size)
+        self._render(file)
+
+    def _create(self, file: DataFile) -> Manifest:
+        self.check_without_weights(file)
+        return self.builder.create(self.contents(None), file, self.settings.part_tokens)
+
+    def _append(self, manifest: Manifest, file: DataFile) -> Manifest:
+        checks.check_append(self.files, manifest, file, self.settings.append)
+        if any(source.rendering != RENDERING for source in manifest.sources):
+            checks.check_rendering_to_append(self.files, manifest, file, self.builder.runner.model.renderer)
+        return self.builder.append(manifest, file, self.settings.part_tokens)
+
+    def _drop_unfinished(self, manifest: Manifest) -> Manifest:
+        if manifest.finished or not manifest.sources[0].finished:
+            return manifest
+        log.warning(f"Dropping the unfinished append of {manifest.sources[-1].name}.")
+        manifest = replace(manifest, sources=manifest.sources[:-1])
+        manifest.write(self.files)
+        remove_strays(self.files, manifest)
         return manifest
-    log.warning(f"Dropping the unfinished append of {manifest.sources[-1].name}.")
-    manifest = replace(manifest, sources=manifest.sources[:-1])
-    manifest.write(files)
-    remove_strays(files, manifest)
-    return manifest
+
+    def _complete(self, manifest: Manifest, number: int, file: DataFile) -> bool:
+        """Write whatever is missing or damaged, and say whether the store was whole already."""
+        files = self.files
+        if self.settings.verify:
+            read_everything(files, manifest, self.workers)
+        missing = units_to_write(files, manifest)
+        if not any(labels_unit(manifest, each).name in missing for each in range(len(manifest.sources))):
+            manifest = settle_labels(files, manifest)
+        copies_agree = all(Manifest.read(files, key) == manifest for key in (ROOT, SPARE))
+        was_complete = manifest.finished and copies_agree and not missing
+        if not was_complete:
+            source = manifest.sources[number]
+            if not source.finished and source.rendering != RENDERING and f"rows-{number}" not in missing:
+                checks.check_rendering_to_resume(files, manifest, number, self._render(file))
+            remove_strays(files, manifest)
+            with_tables = self.builder.write_tables(manifest, missing, number, file)
+            if {f"rows-{number}", labels_unit(manifest, number).name} & missing:
+                missing = units_to_write(files, with_tables)
+            self.builder.complete(with_tables, missing)
+            manifest = with_tables.with_finished(True)
+        remove_strays(files, manifest)
+        files.delete(FINDINGS)
+        return was_complete

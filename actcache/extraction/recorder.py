@@ -3,42 +3,62 @@
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from actcache.encodings import ENCODINGS, Statistics
+from actcache.encodings import ENCODINGS, Encoder, Frame
 from actcache.errors import UserError
+from actcache.extraction.framing import FIXED_BATCH_TOKENS, measure_frames
 from actcache.model.forward import Backbone, Forward
 from actcache.model.identity import identify
-from actcache.model.loading import load_model, weight_signature
+from actcache.model.loading import load_model, weight_signature, without_adapter
+from actcache.model.record import Sampling
+from actcache.model.reference import Reference, reference_of
+from actcache.model.replies import sampling_used, write_replies
 from actcache.model.tokens import Tokens
 from actcache.settings import ModelSpec
+from actcache.storage import units
+from actcache.storage.contents import Contents
+from actcache.storage.frames import load_frame
 from actcache.storage.locations import open_files
-from actcache.storage.manifest import Contents, Manifest
-from actcache.storage.store import read_statistics
+from actcache.storage.manifest import Manifest
 from actcache.storage.writer import Encoded, Part, PartWriter
 from actcache.workers import on_release
 
-# Tokens' worth of weight that a layer's typical variance gets in each feature's, so that none comes out near zero.
-PRIOR_TOKENS = 4
-
 
 class Calibration(NamedTuple):
-    statistics: dict[str, Statistics]
-    signature: str
+    """What a store records of its model, besides the activations."""
+
+    frames: dict[str, Frame]
+    reference: Reference | None = None
+    signature: str = ""
+    sampling: Sampling | None = None
 
 
-_loaded: dict[tuple, Backbone] = {}
-_forwards: dict[tuple, Forward] = {}
+class Reply(NamedTuple):
+    ids: list[int]
+    cut: bool  # it reached its limit without ending
+
+
+@dataclass
+class _Loaded:
+    """This process's one model, and what is worth keeping between tasks."""
+
+    backbone: Backbone
+    frames: dict[tuple, dict[str, Frame]] = field(default_factory=dict)
+    forwards: dict[tuple, Forward] = field(default_factory=dict)  # for the sake of their shared prefixes
+
+
+_loaded: dict[tuple, _Loaded] = {}
 
 
 def release_model() -> None:
     if _loaded:
         _loaded.clear()
-        _forwards.clear()
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -48,7 +68,7 @@ on_release(release_model)
 
 @contextmanager
 def _explaining_memory() -> Iterator[None]:
-    """For what a smaller batch cannot help: the chunks being filled, and the statistics."""
+    """For what a smaller batch cannot help: the chunks being filled, and the frames."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -61,72 +81,74 @@ class Recorder:
     contents: Contents
     batch_tokens: int | None = None
 
-    def backbone(self) -> Backbone:
-        """This process's one model, loaded on first use."""
+    def _load(self) -> _Loaded:
         identity = self.contents.model
         spec = replace(self.spec, revision=identity.revision, dtype=self.contents.dtype)
-        if (key := (spec, identity.weights, identity.adapter)) not in _loaded:
+        key = (spec, identity.content or identity.weights, identity.adapter_content or identity.adapter)
+        if key not in _loaded:
             release_model()
-            if changes := self.contents.changes(replace(self.contents, model=identify(spec))):
+            changes = self.contents.changes(replace(self.contents, model=identify(spec)))
+            if changes:
                 raise UserError(f"A worker sees other model files: {'; '.join(changes)}. Give all the same copy.")
-            _loaded[key] = Backbone(load_model(spec))
+            _loaded[key] = _Loaded(Backbone(load_model(spec)))
         return _loaded[key]
 
     @_explaining_memory()
-    def calibrate(self, sample: Sequence[Tokens]) -> Calibration:
-        """Each feature's mean and deviation over the sample."""
-        backbone, sites = self.backbone(), self.contents.sites
-        forward = Forward(backbone, sites, self.contents.layers, lambda _site, _layer, acts: (acts,), self.batch_tokens)
-        sums: Tensor = torch.zeros(())
-        count, origin_SLH = 0, None
-        for tokens, pieces in zip(sample, forward.run(sample), strict=True):
-            # Position 0 holds values thousands of times the usual size.
-            acts_SLTH = torch.cat([acts for (acts,) in pieces], 2)[
-                :, :, int(tokens.opening == 0 < tokens.length - 1) :
-            ].float()
-            origin_SLH = acts_SLTH.mean(2) if origin_SLH is None else origin_SLH  # keeps float32 sums accurate
-            acts_SLTH = acts_SLTH - origin_SLH[:, :, None]
-            sums, count = sums + torch.stack([acts_SLTH.sum(2), acts_SLTH.square_().sum(2)]), count + acts_SLTH.shape[2]
-        if origin_SLH is None or not sums.isfinite().all():
-            raise UserError("The model gives non-finite activations. Check its weights, or try --dtype float32.")
-        shift_SLH, square_SLH = sums.cpu() / count
-        mean_SLH, variance_SLH = origin_SLH.cpu() + shift_SLH, (square_SLH - shift_SLH**2).clamp(min=0)
-        typical_SL1 = variance_SLH.median(-1, keepdim=True).values
-        variance_SLH = (count * variance_SLH + PRIOR_TOKENS * typical_SL1) / (count + PRIOR_TOKENS)
-        deviation_SLH = torch.where(typical_SL1 > 1e-20, variance_SLH.sqrt(), 1.0)
-        statistics = dict(zip(sites, map(Statistics, mean_SLH, deviation_SLH), strict=True))
-        return Calibration(statistics, weight_signature(backbone.model))
+    def calibrate(self, reference_ids: np.ndarray, fixed_text: Sequence[Tokens]) -> Calibration:
+        """Any adapter is switched off, so that stores with and without one share their frame."""
+        loaded = self._load()
+        model = loaded.backbone.model
+        contents = self.contents
+        key = (contents.model.template, contents.sites, contents.layers, contents.rank)
+        with without_adapter(model):
+            if key not in loaded.frames:
+                loaded.frames[key] = measure_frames(loaded.backbone, fixed_text, contents, FIXED_BATCH_TOKENS)
+            reference = reference_of(model, reference_ids, contents.sites, contents.layers)
+        return Calibration(
+            frames=loaded.frames[key],
+            reference=reference,
+            signature=weight_signature(model),
+            sampling=sampling_used(contents.reply, model.generation_config) if contents.reply else None,
+        )
+
+    @_explaining_memory()
+    def calibrate_format_1(self, sample: Sequence[Tokens]) -> Calibration:
+        backbone = self._load().backbone
+        frames = measure_frames(backbone, sample, self.contents, self.batch_tokens)
+        return Calibration(frames=frames, signature=weight_signature(backbone.model))
+
+    def reply(self, sampling: Sampling, prompts: Sequence[np.ndarray], seed: int) -> list[Reply]:
+        model = self._load().backbone.model
+        end_ids = np.atleast_1d(model.generation_config.eos_token_id).tolist()
+        replies = [ids.tolist() for ids in write_replies(model, prompts, sampling, seed)]
+        return [Reply(ids=ids, cut=ids[-1] not in end_ids) for ids in replies]
 
     def forward(self, location: str, manifest: Manifest) -> Forward:
-        """Kept between calls, for the sake of its shared prefixes."""
-        backbone, contents = self.backbone(), self.contents
-        if (key := (self, manifest.statistics)) not in _forwards:
-            encoding, device = ENCODINGS[contents.encoding], backbone.model.device
-            affines: dict[tuple[str, int], tuple[Tensor, ...]] = {}
+        """The pass that gives codes and scales."""
+        loaded = self._load()
+        contents = self.contents
+        key = (contents.digest, manifest.statistics, self.batch_tokens)
+        if key not in loaded.forwards:
+            read = units.statistics_unit(manifest).reader(open_files(location))
+            encoders = {}
             for site in contents.sites:
-                mean_LH, deviation_LH = read_statistics(open_files(location), manifest, site)
-                affine_L2H = torch.stack([-mean_LH / deviation_LH, 1 / deviation_LH], 1).to(device)
-                affines |= {
-                    (site, layer): tuple(affine) for layer, affine in zip(contents.layers, affine_L2H, strict=True)
-                }
+                frame = load_frame(manifest, site, read).to(loaded.backbone.model.device)
+                encoders[site] = Encoder(ENCODINGS[contents.encoding], frame)
 
             def encode(site: str, layer: int, acts: Tensor) -> tuple[Tensor, Tensor]:
-                return encoding.encode(acts, *affines[site, layer])
+                return encoders[site].encode(contents.layers.index(layer), acts)
 
-            _forwards.clear()
-            _forwards[key] = Forward(backbone, contents.sites, contents.layers, encode, self.batch_tokens)
-        return _forwards[key]
+            loaded.forwards.clear()
+            loaded.forwards[key] = Forward(loaded.backbone, contents.sites, contents.layers, encode, self.batch_tokens)
+        return loaded.forwards[key]
 
     @_explaining_memory()
     def record(
-        self, location: str, manifest: Manifest, parts: Iterable[Part], advance: Callable[[int], object] = int
+        self, location: str, manifest: Manifest, parts: Iterable[Part], advance: Callable[[int], object] | None = None
     ) -> None:
         """Extract these parts and write them to the store."""
         forward = self.forward(location, manifest)
-        with (
-            torch.inference_mode(),
-            PartWriter(open_files(location), self.contents.sites, manifest.chunk_tokens) as writer,
-        ):
+        with torch.inference_mode(), PartWriter(open_files(location), manifest) as writer:
             for part in parts:
-                pieces = (Encoded(*piece) for pieces in forward.run(part.exchanges) for piece in pieces)
+                pieces = (Encoded(*piece) for exchange in forward.run(part.exchanges) for piece in exchange)
                 writer.write(part, pieces, advance)

@@ -1,7 +1,5 @@
 """What a user chooses about an extraction, for the command, the function and the study file alike."""
 
-# ruff: noqa: RUF009
-
 import json
 import os
 from collections.abc import Sequence

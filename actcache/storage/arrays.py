@@ -5,26 +5,28 @@ thread, and lets each file be synced and checked against its marker.
 """
 
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
 import google_crc32c
 import numpy as np
-import zarr
 from numcodecs import Zstd
-from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from actcache.storage.manifest import Manifest
+Read = Callable[[str], bytes]  # from a file's key to its checked bytes
 
+GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
 _ZSTD = Zstd(level=1)
 _SMALL_CHUNK = 1 << 22  # elements along the first axis of an array that is read whole
-GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
+
+
+def with_checksum(data: bytes) -> bytes:
+    # Unlike +, join lets go of the GIL, which the thread that feeds the GPU needs.
+    return b"".join([data, google_crc32c.value(data).to_bytes(4, "little")])
 
 
 def compress(array: np.ndarray) -> bytes:
-    frame = _ZSTD.encode(array)
-    # Unlike +, join lets go of the GIL, which the thread that feeds the GPU needs.
-    return b"".join([frame, google_crc32c.value(frame).to_bytes(4, "little")])
+    return with_checksum(_ZSTD.encode(array))
 
 
 def decompress(data: bytes, out: np.ndarray) -> np.ndarray:
@@ -32,15 +34,25 @@ def decompress(data: bytes, out: np.ndarray) -> np.ndarray:
     return out
 
 
-def metadata(shape: tuple[int, ...], chunks: tuple[int, ...], dtype: Any, dimensions: tuple[str, ...]) -> bytes:
+def metadata(
+    shape: tuple[int, ...],
+    chunks: tuple[int, ...],
+    dtype: Any,
+    dimensions: tuple[str, ...],
+    shards: tuple[int, ...] | None = None,
+) -> bytes:
+    """An array's zarr.json."""
+    import zarr  # slow to import, and only a writer needs it
+
     written: dict[str, Any] = {}
     zarr.create_array(
         written,
         shape=shape,
         chunks=chunks,
+        shards=shards,
         dtype=dtype,
         dimension_names=dimensions,
-        compressors=[ZstdCodec(level=1), Crc32cCodec()],
+        compressors=[zarr.codecs.ZstdCodec(level=1), zarr.codecs.Crc32cCodec()],
         chunk_key_encoding={"name": "default", "separator": "."},
         zarr_format=3,
     )
@@ -51,57 +63,38 @@ def chunk_key(path: str, *index: int) -> str:
     return f"{path}/c.{'.'.join(map(str, index))}"
 
 
-def codes_key(site: str, chunk: int, layer_index: int) -> str:
-    return chunk_key(f"{site}/codes", chunk, layer_index, 0)
-
-
-def scales_key(site: str, chunk: int) -> str:
-    return chunk_key(f"{site}/scales", chunk, 0)
+def _small_chunk_key(path: str, number: int, ndim: int) -> str:
+    other_axes = [0] * (ndim - 1)
+    return chunk_key(path, number, *other_axes)
 
 
 def dump_array(path: str, array: np.ndarray, *dimensions: str) -> dict[str, bytes]:
     """The files of an array that is always read whole."""
     step = min(len(array), _SMALL_CHUNK)
-    files = {f"{path}/zarr.json": metadata(array.shape, (step, *array.shape[1:]), array.dtype, dimensions)}
+    chunk_shape = (step, *array.shape[1:])
+    files = {f"{path}/zarr.json": metadata(array.shape, chunk_shape, array.dtype, dimensions)}
     for number, start in enumerate(range(0, len(array), step)):
-        chunk = np.zeros((step, *array.shape[1:]), array.dtype)
-        chunk[: len(array) - start] = array[start : start + step]
-        files[chunk_key(path, number, *[0] * (array.ndim - 1))] = compress(chunk)
+        values = array[start : start + step]
+        chunk = np.zeros(chunk_shape, array.dtype)
+        chunk[: len(values)] = values
+        files[_small_chunk_key(path, number, array.ndim)] = compress(chunk)
     return files
 
 
-def load_array(path: str, read: Callable[[str], bytes]) -> np.ndarray:
+def load_array(path: str, read: Read) -> np.ndarray:
     described = json.loads(read(f"{path}/zarr.json"))
-    length, chunk_shape = described["shape"][0], described["chunk_grid"]["configuration"]["chunk_shape"]
-    chunks = np.empty((-(-length // chunk_shape[0]), *chunk_shape), described["data_type"])
+    length = described["shape"][0]
+    chunk_shape = described["chunk_grid"]["configuration"]["chunk_shape"]
+    chunks = np.empty((math.ceil(length / chunk_shape[0]), *chunk_shape), described["data_type"])
     for number, chunk in enumerate(chunks):
-        decompress(read(chunk_key(path, number, *[0] * (chunk.ndim - 1))), chunk)
+        decompress(read(_small_chunk_key(path, number, chunk.ndim)), chunk)
     return chunks.reshape(-1, *chunk_shape[1:])[:length]
 
 
 def dump_text(path: str, text: str) -> dict[str, bytes]:
-    return dump_array(path, np.frombuffer(text.encode(), np.uint8), f"{path.rpartition('/')[2]}_byte")
+    name = path.rpartition("/")[2]
+    return dump_array(path, np.frombuffer(text.encode(), np.uint8), f"{name}_byte")
 
 
-def load_text(path: str, read: Callable[[str], bytes]) -> str:
+def load_text(path: str, read: Read) -> str:
     return load_array(path, read).tobytes().decode()
-
-
-def dump_layout(manifest: Manifest) -> dict[str, bytes]:
-    """The groups, and the metadata of the arrays that the parts fill."""
-    layers, step = len(manifest.contents.layers), manifest.chunk_tokens
-    tokens = manifest.total("chunks") * step
-    dtype, width = (
-        ("uint16", manifest.hidden) if manifest.bits == 16 else ("int8", manifest.hidden * manifest.bits // 8)
-    )
-    files = {"parts/zarr.json": GROUP, "rows/zarr.json": GROUP}
-    for site in manifest.contents.sites:
-        files |= {
-            f"{site}/zarr.json": GROUP,
-            f"{site}/codes/zarr.json": metadata(
-                (tokens, layers, width), (step, 1, width), dtype, ("token", "layer", "code")
-            ),
-            f"{site}/scales/zarr.json": metadata((tokens, layers), (step, layers), "float32", ("token", "layer")),
-            **dump_array(f"{site}/layer", np.array(manifest.contents.layers), "layer"),
-        }
-    return files

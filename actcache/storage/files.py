@@ -3,7 +3,7 @@
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,12 +21,21 @@ class Entry(NamedTuple):
     modified: float
 
 
+class ByteRange(NamedTuple):
+    start: int
+    stop: int
+
+
 class Files(ABC):
     location: str
 
     @abstractmethod
     def read(self, key: str) -> bytes | None:
         """The file's bytes, or None if it is not there."""
+
+    @abstractmethod
+    def read_ranges(self, key: str, ranges: Sequence[ByteRange]) -> list[bytes] | None:
+        """Parts of a file, or None if it is not there. A range that passes the file's end comes back short."""
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:
@@ -40,7 +49,8 @@ class Files(ABC):
     def delete(self, key: str) -> None: ...
 
     @abstractmethod
-    def entries(self) -> Iterator[tuple[str, Entry]]: ...
+    def entries(self) -> Iterator[tuple[str, Entry]]:
+        """Every file, with its key."""
 
     @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
@@ -64,6 +74,13 @@ class Folder(Files):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def read_ranges(self, key: str, ranges: Sequence[ByteRange]) -> list[bytes] | None:
+        try:
+            with (self.root / key).open("rb", buffering=0) as file:
+                return [os.pread(file.fileno(), stop - start, start) for start, stop in ranges]
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
     def write(self, key: str, data: bytes) -> None:
         replace_file(self.root / key, data)
 
@@ -78,14 +95,18 @@ class Folder(Files):
 
     def delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
+        with suppress(OSError):  # the first folder that still holds something ends this
+            for folder in Path(key).parents[:-1]:
+                (self.root / folder).rmdir()
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
         if self.root.is_file():
             raise UserError(f"{self.root} is a file, where a folder is needed. Choose another path.")
         for folder, _, names in os.walk(self.root, followlinks=True):
             for name in names:
+                path = Path(folder, name)
                 with suppress(FileNotFoundError):
-                    status = (path := Path(folder, name)).stat()
+                    status = path.stat()
                     yield path.relative_to(self.root).as_posix(), Entry(status.st_size, status.st_mtime)
 
     @contextmanager
@@ -100,9 +121,17 @@ class Folder(Files):
         try:
             yield
         finally:
-            if created and all(key == LOCK for key, _ in self.entries()):
-                shutil.rmtree(self.root)
+            unused = created and all(key == LOCK for key, _ in self.entries())
+            if unused:
+                # While the lock is held, so that no other writer can have taken this file.
+                (self.root / LOCK).unlink(missing_ok=True)
             lock.release()
+            if unused:
+                # Only now, since NFS keeps an open file in its folder. A writer that has begun since keeps its files.
+                with suppress(OSError):
+                    (self.root / LOCK).parent.rmdir()
+                    self.root.rmdir()
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
+        nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
+        return shutil.disk_usage(nearest).free

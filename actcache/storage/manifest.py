@@ -1,98 +1,106 @@
 """The store's description of itself: all that determines its values. It is the root group's attribute."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from actcache.errors import DamagedStoreError, UserError
-from actcache.model.record import ModelIdentity
-from actcache.settings import layers_text
+from actcache.model.record import Sampling
+from actcache.storage.contents import Contents
 from actcache.storage.files import Files
-from actcache.support.seals import digest, parse, seal, unseal
+from actcache.support.seals import parse, seal, unseal
 
-FORMAT_VERSION = 1
-ROOT, SPARE = "zarr.json", "parts/manifest.json"
+FORMAT_VERSION = 2
+ROOT = "zarr.json"
+SPARE = "parts/manifest.json"
 _GROUP = {"zarr_format": 3, "node_type": "group"}
 
 
-@dataclass(frozen=True)
-class Contents:
-    """What the user asked for. A store resumes only if all of it is unchanged."""
-
-    model: ModelIdentity
-    sites: tuple[str, ...]
-    layers: tuple[int, ...]
-    encoding: str
-    dtype: str
-    max_tokens: int | None
-    too_long: str | None
-    seed: int
-
-    def described(self) -> dict[str, tuple[Any, str]]:
-        """Each setting's value, and that value in words."""
-        model = self.model
-        plain = {"encoding": self.encoding, "dtype": self.dtype, "seed": self.seed}
-        plain |= {"max-tokens": self.max_tokens, "too-long": self.too_long}
-        return {
-            "model revision": (model.weights, f"{model.name} ({model.weights[:8]})"),
-            "template or tokenizer": (model.template, model.template[:8]),
-            "adapter": (model.adapter, f"{model.adapter_name} ({model.adapter[:8]})" if model.adapter else "none"),
-            "sites": (self.sites, ",".join(self.sites)),
-            "layers": (self.layers, layers_text(self.layers)),
-            **{name: (value, str(value)) for name, value in plain.items()},
-        }
-
-    @property
-    def digest(self) -> str:
-        return digest([value for value, _ in self.described().values()])
-
-    def changes(self, new: "Contents") -> list[str]:
-        old = self.described()
-        return [
-            f"{name} (was {old[name][1]}, now {text})"
-            for name, (value, text) in new.described().items()
-            if value != old[name][0]
-        ]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Source:
     """One data file of the store. Its parts and chunks follow those of the file before it."""
 
     name: str
-    digest: str  # of its rows
-    table: str  # digest of its token ids and their places
+    digest: str  # of the file as it was first given, labels and all
     rows: int
-    tokens: int
-    positives: int
-    negatives: int
-    truncated: int
     part_tokens: int | None  # as the user chose it
-    parts: int
-    chunks: int
+    options: dict[str, str] = field(default_factory=dict)  # the columns that the user named for its text and ids
     finished: bool = False
 
+    # Of its tokens, which are known only once any replies are written.
+    table: str = ""  # digest of the token ids and their places
+    tokens: int = 0
+    truncated: int = 0
+    parts: int = 0
+    chunks: int = 0
+    rendering: int = 1  # the version of the code that turned its rows into tokens
+    text_forms: int | None = None  # rows with a piece that the chat template would have lost
+    conversations: str | None = None  # digest of what the model reads, in any order; None in a table of format 1
+    unlabelled_table: str | None = None  # format 1's `table` covers the labels, so relabelling adds one that does not
 
-@dataclass(frozen=True)
+    # Of its labels and columns.
+    positives: int = 0
+    negatives: int = 0
+    labels: str | None = None  # their digest; None while they are as format 1 wrote them
+    label_column: str | None = None
+    staged: bool = False  # they are in a temporary place, while those in the usual one are replaced
+    last_given: str | None = None  # digest of the file that `extract` last took them from, if not the first
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     contents: Contents
     hidden: int
     bits: int
     chunk_tokens: int
-    signature: str  # of the weights as loaded, for the live monitor
-    statistics: str  # digest
-    sources: tuple[Source, ...]
     versions: dict[str, str]
+    statistics: str = ""  # digest of the frames
+    sources: tuple[Source, ...] = ()
+    signature: str = ""  # of the weights as loaded
+    layout: int = 1  # the format of the frames and chunks, which relabelling and appending leave as it is
+    sampling: Sampling | None = None  # `contents.reply`, with the model's defaults filled in
 
     @property
     def finished(self) -> bool:
         return all(source.finished for source in self.sources)
 
-    def total(self, field: str) -> int:
-        return sum(getattr(source, field) for source in self.sources)
+    @property
+    def format_version(self) -> int:
+        if self.layout == 1 and all(source.labels is None for source in self.sources):
+            return 1
+        return FORMAT_VERSION
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.layout > 1
+
+    @property
+    def frame_depends_on_rows(self) -> bool:
+        """Format 1 measured its frame on its own rows. Integer codes are rounded in that frame, and so betray it."""
+        return self.layout == 1 and self.bits < 16
+
+    @property
+    def width(self) -> int:
+        """Stored elements for one token and layer. An element of `int4` holds two codes."""
+        coordinates = self.contents.rank or self.hidden
+        return coordinates * min(self.bits, 8) // 8
+
+    def total(self, name: str) -> int:
+        return sum(getattr(source, name) for source in self.sources)
+
+    def with_source(self, number: int, **changes: Any) -> "Manifest":
+        sources = list(self.sources)
+        sources[number] = replace(sources[number], **changes)
+        return replace(self, sources=tuple(sources))
+
+    def with_finished(self, finished: bool) -> "Manifest":
+        return replace(self, sources=tuple(replace(source, finished=finished) for source in self.sources))
 
     def write(self, files: Files) -> None:
-        attributes = {"actcache": seal({"format_version": FORMAT_VERSION, **asdict(self)})}
+        fields = asdict(self)
+        if self.format_version == 1:
+            fields = _in_format_1(fields)
+        attributes = {"actcache": seal({"format_version": self.format_version, **fields})}
         data = json.dumps(_GROUP | {"attributes": attributes}, indent=1).encode()
         for key in (SPARE, ROOT):
             files.write(key, data)
@@ -101,36 +109,63 @@ class Manifest:
     @staticmethod
     def read(files: Files, key: str = ROOT) -> "Manifest | None":
         """The manifest, or None if the file is missing or damaged."""
+        group = parse(files.read(key))
         try:
-            group = parse(files.read(key))
-            content = unseal(group["attributes"]["actcache"])
+            fields = unseal(group["attributes"]["actcache"])
         except (KeyError, TypeError):
             return None
-        if content is None:
+        if fields is None:
             return None
-        if (version := content.pop("format_version")) > FORMAT_VERSION:
+        version = fields.pop("format_version")
+        if version > FORMAT_VERSION:
             raise UserError(
                 f"{files.location} has store format {version}, and this actcache reads up to {FORMAT_VERSION}. "
                 "Upgrade actcache."
             )
         if not group.items() >= _GROUP.items():  # outside the seal, but plain zarr needs it
             return None
-        contents = content["contents"]
-        contents |= {"model": ModelIdentity(**contents["model"])}
-        contents |= {name: tuple(contents[name]) for name in ("sites", "layers")}
-        sources = tuple(Source(**source) for source in content["sources"])
-        content.update(contents=Contents(**contents), sources=sources)
-        return Manifest(**content)
+        fields["contents"] = Contents.from_json(fields["contents"])
+        fields["sources"] = tuple(Source(**source) for source in fields["sources"])
+        fields["sampling"] = Sampling(**fields["sampling"]) if fields.get("sampling") else None
+        return Manifest(**fields)
 
     @staticmethod
     def require(files: Files) -> "Manifest":
-        if manifest := Manifest.read(files):
+        manifest = Manifest.read(files)
+        if manifest is not None:
             return manifest
         if Manifest.read(files, SPARE):
             raise damaged(files, ROOT, "is missing or altered")
         raise UserError(
             f"{files.location} is not an actcache store. Check the path, or make one with actcache extract."
         )
+
+    def require_finished(self, files: Files) -> None:
+        if self.finished:
+            return
+        if self.is_being_upgraded:
+            remedy = "Run actcache upgrade on it again"
+        else:
+            remedy = f"Run the same actcache extract command on {self.sources[-1].name} again"
+        raise UserError(f"The store {files.location} is unfinished. {remedy} to finish it.")
+
+    @property
+    def is_being_upgraded(self) -> bool:
+        first = self.sources[0]
+        return self.is_sharded and first.conversations is None and not first.finished
+
+
+def _in_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Only the fields that format 1 has, so that a store which is still of that format is a valid one."""
+
+    def only(record: dict[str, Any], names: str) -> dict[str, Any]:
+        return {name: record[name] for name in names.split()}
+
+    contents = only(fields["contents"], "model sites layers encoding dtype max_tokens too_long seed")
+    contents["model"] = only(contents["model"], "name revision weights template adapter_name adapter")
+    source_names = "name digest table rows tokens positives negatives truncated part_tokens parts chunks finished"
+    kept = only(fields, "contents hidden bits chunk_tokens signature statistics sources versions")
+    return kept | {"contents": contents, "sources": [only(source, source_names) for source in fields["sources"]]}
 
 
 def damaged(files: Files, key: str, fault: str) -> DamagedStoreError:

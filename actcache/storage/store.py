@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
-from actcache.encodings import ENCODINGS, Statistics, decode
+from actcache.data.row import Row
+from actcache.encodings import ENCODINGS, Frame, Statistics, coordinates_of
 from actcache.errors import UserError
-from actcache.settings import ROLES, check_choice
-from actcache.storage import units
-from actcache.storage.arrays import codes_key, decompress, load_array, load_text, scales_key
-from actcache.storage.files import Files
+from actcache.model.reference import Reference
+from actcache.settings import check_choice
+from actcache.storage.chunks import PackedChunk
+from actcache.storage.data_file import DataFile
+from actcache.storage.exchange import Exchange
+from actcache.storage.labels import PLAIN_LABEL, Annotation, cell_text
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import Manifest
-from actcache.storage.table import UNLABELLED, Table
+from actcache.storage.snapshot import Snapshot
 from actcache.support.seals import digest
 
 if TYPE_CHECKING:
     import dask.array
-
-Fetch = Callable[[Files, str], bytes | None]
 
 
 def open(location: str | os.PathLike | Store) -> Store:
@@ -39,221 +39,242 @@ def open(location: str | os.PathLike | Store) -> Store:
 
 def open_all(stores: Stores) -> list[Store]:
     """One store or several."""
-    opened = [open(store) for store in ([stores] if isinstance(stores, str | os.PathLike | Store) else stores)]
-    if not opened:
+    locations = [stores] if isinstance(stores, str | os.PathLike | Store) else stores
+    if not locations:
         raise UserError("No store was given. Name one that actcache extract wrote.")
-    return opened
-
-
-def read_statistics(files: Files, manifest: Manifest, site: str) -> Statistics:
-    read = units.statistics_unit(manifest).reader(files)
-    return Statistics(*(torch.from_numpy(load_array(f"{site}/{name}", read)) for name in Statistics._fields))
-
-
-def cell_text(value: Any) -> str:
-    """A column's value as a user would type it."""
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return [open(location) for location in locations]
 
 
 class Store:
     """The exchanges of a store, or a selection of them, in the input's order."""
 
     def __init__(self, location: str | os.PathLike) -> None:
-        self.files = open_files(location)
-        self.manifest = manifest = Manifest.require(self.files)
-        if not manifest.finished:
-            raise UserError(
-                f"The store {self.files.location} is unfinished. "
-                f"Run the same actcache extract command on {manifest.sources[-1].name} again to finish it."
-            )
-        self.name = self.files.location.rpartition("/")[2].removesuffix(".zarr")
-        self.sites, self.layers, self.hidden = manifest.contents.sites, manifest.contents.layers, manifest.hidden
-        self.encoding, self.chunk_tokens = ENCODINGS[manifest.contents.encoding], manifest.chunk_tokens
-        self._tables = [
-            Table.read(source, units.rows_unit(manifest, source).reader(self.files))
-            for source in range(len(manifest.sources))
-        ]
-        self._first_rows = np.cumsum([0, *(source.rows for source in manifest.sources)])
-        self.rows = np.arange(self._first_rows[-1])  # this selection's rows of the whole store
-        chunks, parts = self.array("start") // self.chunk_tokens, self.array("part")
-        self._first_chunks = np.full(manifest.total("parts"), manifest.total("chunks"))
-        np.minimum.at(self._first_chunks, parts, chunks)
-        part_units, files = units.part_units(manifest), self.files
-        self._marker = lru_cache(256)(lambda part: part_units[part].marker(files))
-        self._statistics = lru_cache(lambda site: read_statistics(files, manifest, site))
+        files = open_files(location)
+        manifest = Manifest.require(files)
+        manifest.require_finished(files)
+        self._set_up(Snapshot(files, manifest))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.files.location,), {"rows": self.rows, "name": self.name}
+    def _set_up(self, snapshot: Snapshot) -> None:
+        manifest = snapshot.manifest
+        contents = manifest.contents
+        self.snapshot = snapshot
+        self.files = snapshot.files
+        self.manifest = manifest
+        self.name = self.files.location.rpartition("/")[2].removesuffix(".zarr")
+        self.rows = np.arange(manifest.total("rows"))  # this selection's rows of the whole store
+
+        self.model = contents.model
+        self.sites = contents.sites
+        self.layers = contents.layers
+        self.hidden = manifest.hidden
+        self.rank = contents.rank  # None unless the store is narrow
+        self.encoding = ENCODINGS[contents.encoding]
+        self.chunk_tokens = manifest.chunk_tokens
+        self.width = manifest.width
+        self.template_options = contents.template_options or {}
+        self.sampling = manifest.sampling  # of the replies that the model wrote, if it wrote any
+        self.reply_tokens = manifest.sampling.max_tokens if manifest.sampling else None
+        self.frame_digest = manifest.statistics
+        self.frame_depends_on_rows = manifest.frame_depends_on_rows
+        self.has_labels = manifest.total("positives") + manifest.total("negatives") > 0  # in the whole store
+        self.label_column = next((source.label_column for source in manifest.sources if source.label_column), None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"snapshot": self.snapshot, "rows": self.rows, "name": self.name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set_up(state["snapshot"])
+        self.rows = state["rows"]
+        self.name = state["name"]
+
+    @property
+    def activations_digest(self) -> str:
+        """Changes with the values or the selection, and not with the labels or the store's place."""
+        tables = [source.table for source in self.manifest.sources]
+        return digest(self.manifest.contents.digest, self.frame_digest, tables, self.rows.tolist())
 
     @property
     def digest(self) -> str:
-        """Changes with the values, the labels or the selection, and not with the store's place."""
-        sources = [(source.digest, source.table) for source in self.manifest.sources]
-        return digest(self.manifest.contents.digest, self.manifest.statistics, sources, self.rows.tolist())
+        """Changes with the labels and columns too."""
+        sources = [(source.labels or source.digest, source.table) for source in self.manifest.sources]
+        return digest(self.manifest.contents.digest, self.frame_digest, sources, self.rows.tolist())
+
+    # Rows
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Exchange:
-        row = self.rows[index]
-        source = int(np.searchsorted(self._first_rows, row, "right")) - 1
-        return Exchange(self, self._tables[source], int(row - self._first_rows[source]))
+        first_rows = self.snapshot.first_rows
+        source = int(np.searchsorted(first_rows, self.rows[index], "right")) - 1
+        row = int(self.rows[index] - first_rows[source])
+        return Exchange(store=self, source=source, row=row)
 
     def __iter__(self) -> Iterator[Exchange]:
         return (self[index] for index in range(len(self)))
 
     def array(self, name: str) -> np.ndarray:
-        """One number for each row: `start`, `length`, `part`, `source`, `label` (-1 for none) or `fingerprint`."""
-        if name == "source":
-            return np.searchsorted(self._first_rows, self.rows, "right") - 1
-        return np.concatenate([table[name] for table in self._tables])[self.rows]
+        """One value for each row: its `source`, or one of the arrays under `rows/N` that docs/store.md lists."""
+        return self.snapshot.array(name)[self.rows]
 
-    def _records(self) -> list[dict[str, Any]]:
-        records = [record for table in self._tables for record in table.records]
-        return [records[row] for row in self.rows]
+    def role_indices(self) -> np.ndarray:
+        """The role of every stored token, row after row, as an index into `ROLES`."""
+        roles = np.concatenate([table["roles"] for table in self.snapshot.tables])
+        ends = np.cumsum(self.snapshot.array("opening") + self.snapshot.array("length"))[self.rows]
+        lengths = self.array("length")
+        shifts = np.repeat(ends - np.cumsum(lengths), lengths)
+        return roles[np.arange(len(shifts)) + shifts]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.snapshot.tokenizer
+
+    # Labels and columns
+
+    def _annotations(self) -> list[Annotation]:
+        annotations = self.snapshot.annotations
+        return [annotations[row] for row in self.rows]
 
     @property
     def ids(self) -> list[str]:
-        return [record["id"] for record in self._records()]
+        return [annotation.id for annotation in self._annotations()]
 
     @property
+    def labels(self) -> np.ndarray:
+        """Each row's label as int8: 1, 0, or -1 for none."""
+        return self.array("label")
+
+    @cached_property
     def column_names(self) -> list[str]:
-        return sorted({name for record in self._records() for name in record["columns"]})
+        """The columns of the whole store."""
+        names = {name for annotation in self.snapshot.annotations for name in annotation.columns}
+        if self.label_column:
+            names.add(self.label_column)
+        return sorted(names)
 
     def column(self, name: str) -> list[Any]:
         """A kept column of the input, None where a row lacks it."""
-        return [record["columns"].get(name) for record in self._records()]
+        check_choice(f"column of {self.name}", name, self.column_names)
+        return self._values(name)
+
+    def _values(self, name: str) -> list[Any]:
+        if name == PLAIN_LABEL:
+            return [annotation.columns.get(name, annotation.label) for annotation in self._annotations()]
+        return [annotation.columns.get(name) for annotation in self._annotations()]
+
+    @cached_property
+    def has_token_labels(self) -> bool:
+        return any(annotation.marks is not None for annotation in self._annotations())
+
+    @cached_property
+    def span_categories(self) -> list[str]:
+        marked = [row.marks for row in self._annotations() if row.marks is not None and row.label != 0]
+        return sorted({run.category for marks in marked for run in marks.flagged if run.category is not None})
+
+    def has_labels_of(self, rows: Sequence[Row]) -> bool:
+        """Whether `extract` would find nothing new in these rows."""
+        file = DataFile("rows", rows)
+        return any(file.was_last_given(source) for source in self.manifest.sources)
+
+    # Views
 
     def select(self, indices: Sequence[int] | np.ndarray, name: str | None = None) -> Store:
         """A view of some rows. Nothing is copied."""
-        view = object.__new__(Store)
-        view.__dict__ = copy.copy(self.__dict__) | {"rows": self.rows[indices], "name": name or self.name}
+        view = copy.copy(self)
+        view.rows = self.rows[indices]
+        view.name = name or self.name
         return view
+
+    def matching(self, conditions: Mapping[str, Any]) -> np.ndarray:
+        """Whether each row meets the conditions of `where`. A column that this store lacks counts as blank."""
+        keep = np.ones(len(self), bool)
+        for key, wanted in conditions.items():
+            values = wanted if isinstance(wanted, list | tuple) else [wanted]
+            texts = {cell_text(value) for value in values}
+            found = np.array([cell_text(value) in texts for value in self._values(key.removesuffix("!"))], bool)
+            keep &= ~found if key.endswith("!") else found
+        return keep
 
     def where(self, conditions: Mapping[str, Any]) -> Store:
         """The rows whose columns have these values. A list allows several; a key ending in `!` excludes them."""
-        keep = np.ones(len(self), bool)
-        for key, wanted in conditions.items():
-            check_choice(f"column of {self.name}", name := key.removesuffix("!"), self.column_names)
-            allowed = {cell_text(value) for value in (wanted if isinstance(wanted, list | tuple) else [wanted])}
-            keep &= np.array([cell_text(value) in allowed for value in self.column(name)]) != key.endswith("!")
+        for key in conditions:
+            check_choice(f"column of {self.name}", key.removesuffix("!"), self.column_names)
+        keep = self.matching(conditions)
         if not keep.any():
             raise UserError(f"No row of {self.name} matches {dict(conditions)}. Check the values' spelling and case.")
         return self.select(np.flatnonzero(keep))
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_str(load_text("tokenizer", units.statistics_unit(self.manifest).reader(self.files)))
-
-    def statistics(self, site: str) -> Statistics:
-        check_choice(f"site of {self.name}", site, self.sites)
-        return self._statistics(site)
+    # Activations
 
     @property
-    def width(self) -> int:
-        """Stored elements for one token and layer."""
-        return self.hidden * self.encoding.bits // (8 * self.encoding.dtype.itemsize)
+    def reference(self) -> Reference | None:
+        """A short fixed input and what the model without any adapter does on it. Format 1 has none."""
+        return self.snapshot.reference
 
-    def chunk_keys(self, site: str, chunk: int, layers: Sequence[int]) -> list[str]:
-        """The files that `read_scales` and `read_codes` fetch."""
-        return [scales_key(site, chunk), *(codes_key(site, chunk, self.layers.index(layer)) for layer in layers)]
+    def _indices(self, layers: Sequence[int] | None) -> list[int]:
+        return [self.layers.index(layer) for layer in (self.layers if layers is None else layers)]
 
-    def _read(self, key: str, chunk: int, out: Tensor, fetch: Fetch | None) -> None:
-        marker = self._marker(int(np.searchsorted(self._first_chunks, chunk, "right")) - 1)
-        data = fetch(self.files, key) if fetch else self.files.read(key)
-        decompress(units.checked(self.files, key, data, marker), out.view(torch.uint8).numpy())
+    def frame(self, site: str, layers: Sequence[int] | None = None) -> Frame:
+        """The frame that standardises the site's activations, and narrows them if the store is narrow."""
+        check_choice(f"site of {self.name}", site, self.sites)
+        return self.snapshot.frame(site).take(self._indices(layers))
 
-    def read_codes(self, site: str, chunk: int, layer: int, out_TB: Tensor, fetch: Fetch | None = None) -> None:
-        self._read(codes_key(site, chunk, self.layers.index(layer)), chunk, out_TB, fetch)
+    def code_frame(self, site: str, layers: Sequence[int] | None = None) -> Frame:
+        """The frame whose coordinates the codes are."""
+        frame = self.frame(site, layers)
+        return frame if self.encoding.standardises(self.rank) else frame.raw()
 
-    def read_scales(self, site: str, chunk: int, fetch: Fetch | None = None) -> Tensor:
-        scales_TL = torch.empty(self.chunk_tokens, len(self.layers), dtype=torch.float32)
-        self._read(scales_key(site, chunk), chunk, scales_TL, fetch)
-        return scales_TL
+    def fetch_chunk(self, site: str, chunk: int, layers: Sequence[int] | None = None) -> PackedChunk:
+        """Read and check some layers of one chunk. Any thread may call this."""
+        return self.snapshot.fetch_chunk(site, chunk, self._indices(layers))
 
     def decode(self, site: str, start: int, stop: int) -> Tensor:
         """Float32 activations [T, L, H] of a range of the token axis."""
-        statistics, step = self.statistics(site), self.chunk_tokens
+        frame = self.code_frame(site)
+        step = self.chunk_tokens
         acts_TLH = torch.empty(stop - start, len(self.layers), self.hidden, dtype=torch.float32)
         codes_LTB = torch.empty(len(self.layers), step, self.width, dtype=self.encoding.dtype)
-        for chunk in range(start // step, -(-stop // step)):
-            for layer, codes_TB in zip(self.layers, codes_LTB, strict=True):
-                self.read_codes(site, chunk, layer, codes_TB)
-            first, last = max(start, chunk * step), min(stop, (chunk + 1) * step)
+        scales_TL = torch.empty(step, len(self.layers), dtype=torch.float32)
+        for chunk in range(start // step, math.ceil(stop / step)):
+            self.fetch_chunk(site, chunk).decode(codes_LTB, scales_TL)
+            first = max(start, chunk * step)
+            last = min(stop, (chunk + 1) * step)
             within = slice(first - chunk * step, last - chunk * step)
-            acts_TLH[first - start : last - start] = decode(
-                self.encoding, codes_LTB.transpose(0, 1)[within], self.read_scales(site, chunk)[within], statistics
-            )
+            coordinates_TLK = coordinates_of(self.encoding, codes_LTB.transpose(0, 1)[within], scales_TL[within])
+            acts_TLH[first - start : last - start] = frame.restore(coordinates_TLK)
         return acts_TLH
 
     def to_dask(self, site: str) -> tuple[dask.array.Array, np.ndarray]:
         """Decoded activations [T, L, H] of the whole store, without padding, and where each row starts in them."""
         import dask.array
 
-        self.statistics(site)
-        start, length = (np.concatenate([table[name] for table in self._tables]) for name in ("start", "length"))
-        step, order = self.chunk_tokens, np.argsort(start)
-        packed = np.empty_like(start)
-        packed[order] = np.cumsum(length[order]) - length[order]
-        filled = np.full(self.manifest.total("chunks"), step)
-        last_rows = order[np.append(start[order][1:] != (start + length)[order][:-1], True)]
-        ends = (start + length)[last_rows] - 1
-        filled[ends // step] = ends % step + 1
-        shape, store = (len(self.layers), self.hidden), dask.delayed(self, traverse=False)
-        blocks = [
-            dask.array.from_delayed(store.decode(site, chunk * step, chunk * step + n).numpy(), (n, *shape), np.float32)
-            for chunk, n in enumerate(filled.tolist())
-        ]
-        return dask.array.concatenate(blocks), packed[self.rows]
+        check_choice(f"site of {self.name}", site, self.sites)
+        filled = self.snapshot.filled_tokens()
+        store = dask.delayed(self, traverse=False)
+        blocks = []
+        for chunk, tokens in enumerate(filled.tolist()):
+            first = chunk * self.chunk_tokens
+            block = store.decode(site, first, first + tokens).numpy()
+            blocks.append(dask.array.from_delayed(block, (tokens, len(self.layers), self.hidden), np.float32))
+        chunks, offsets = np.divmod(self.array("start"), self.chunk_tokens)
+        block_starts = np.cumsum(filled) - filled
+        return dask.array.concatenate(blocks), block_starts[chunks] + offsets
 
+    # OLD API, until the bank has moved to fetch_chunk and Frame.
 
-@dataclass(frozen=True)
-class Exchange:
-    """One row. Everything here is about its stored tokens: all but the template's opening."""
+    def statistics(self, site: str) -> Statistics:
+        frame = self.frame(site)
+        return Statistics(frame.mean, frame.deviation)
 
-    store: Store
-    table: Table
-    row: int
+    def chunk_keys(self, site: str, chunk: int, layers: Sequence[int]) -> list[str]:
+        return []
 
-    @property
-    def id(self) -> str:
-        return self.table.records[self.row]["id"]
+    def read_codes(self, site: str, chunk: int, layer: int, out_TB: Tensor, fetch: Any = None) -> None:
+        scales = np.empty((self.chunk_tokens, 1), np.float32)
+        self.fetch_chunk(site, chunk, [layer]).decode(out_TB.view(torch.uint8).numpy()[None], scales)
 
-    @property
-    def columns(self) -> dict[str, Any]:
-        return self.table.records[self.row]["columns"]
-
-    @property
-    def label(self) -> int | None:
-        label = int(self.table["label"][self.row])
-        return None if label == UNLABELLED else label
-
-    @property
-    def token_ids(self) -> list[int]:
-        return self.table["token_ids"][self.table.span(self.row)].tolist()
-
-    @property
-    def role_indices(self) -> np.ndarray:
-        return self.table["roles"][self.table.span(self.row)]
-
-    @property
-    def roles(self) -> list[str]:
-        return [ROLES[index] for index in self.role_indices]
-
-    @property
-    def token_texts(self) -> list[str]:
-        """Each token's text. A character that spans several tokens goes to the last of them."""
-        stream = DecodeStream(skip_special_tokens=False)
-        return [stream.step(self.store.tokenizer, token) or "" for token in self.token_ids]
-
-    @property
-    def text(self) -> str:
-        return self.store.tokenizer.decode(self.token_ids, skip_special_tokens=False)
-
-    def activations(self, site: str) -> Tensor:
-        """Float32, [tokens, layers, hidden]."""
-        start = int(self.table["start"][self.row])
-        return self.store.decode(site, start, start + int(self.table["length"][self.row]))
+    def read_scales(self, site: str, chunk: int, fetch: Any = None) -> Tensor:
+        return torch.from_numpy(self.fetch_chunk(site, chunk, []).all_scales())
 
 
 Stores = str | os.PathLike | Store | Sequence[str | os.PathLike | Store]

@@ -1,27 +1,60 @@
-"""Groups of files that count only once their marker is written. The marker lists each file's size and checksum."""
+"""Units: groups of files that count only once their marker is written.
+
+A marker holds a receipt for each file: the size and checksum of each of its pieces, one after another. A shard has
+several pieces, which can be read and checked alone. Any other file is one piece.
+"""
 
 import json
-from collections.abc import Callable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 
 import google_crc32c
 
 from actcache.errors import DamagedStoreError
-from actcache.storage.files import Entry, Files
+from actcache.storage.arrays import Read
+from actcache.storage.files import ByteRange, Entry, Files
 from actcache.storage.manifest import Manifest, damaged
 from actcache.support.seals import digest, parse, seal, unseal
 
-Receipt = list[int]  # size, checksum
+Receipt = list[int]
 Marker = dict[str, Receipt]
 
 # The CRC of any bytes followed by their own CRC.
 _CRC_RESIDUE = 0x48674BC7
 
 
-def receipt(data: bytes) -> Receipt:
-    checksum = google_crc32c.value(data)
-    # A chunk ends in its own CRC, which says which chunk it is where the residue cannot.
-    return [len(data), int.from_bytes(data[-4:], "little") if checksum == _CRC_RESIDUE else checksum]
+def receipt(piece: bytes) -> Receipt:
+    checksum = google_crc32c.value(piece)
+    if checksum == _CRC_RESIDUE:
+        # A chunk ends in its own CRC, which says which chunk it is where the residue cannot.
+        checksum = int.from_bytes(piece[-4:], "little")
+    return [len(piece), checksum]
+
+
+def read_checked(files: Files, key: str, marker: Marker) -> bytes:
+    """A file of one piece."""
+    data = files.read(key)
+    if data is None:
+        raise damaged(files, key, "is missing")
+    if receipt(data) != marker.get(key):
+        raise damaged(files, key, "does not match its checksum")
+    return data
+
+
+def read_pieces(files: Files, key: str, marker: Marker, numbers: Sequence[int]) -> list[bytes]:
+    """Some pieces of a file."""
+    sizes = marker[key][::2]
+    bounds = [0, *accumulate(sizes)]
+    bounds[-1] += 1  # if the file has grown, its last piece comes back too long
+    pieces = files.read_ranges(key, [ByteRange(bounds[number], bounds[number + 1]) for number in numbers])
+    if pieces is None:
+        raise damaged(files, key, "is missing")
+    for number, piece in zip(numbers, pieces, strict=True):
+        if receipt(piece) != marker[key][2 * number : 2 * number + 2]:
+            raise damaged(files, key, "does not match its checksum")
+    return pieces
 
 
 @dataclass(frozen=True)
@@ -34,8 +67,10 @@ class Unit:
         return f"parts/{self.name}.json"
 
     def commit(self, files: Files, marker: Marker) -> None:
+        """Write the marker, once the files that it lists would survive a power cut."""
         files.sync(marker)
-        files.write(self.key, json.dumps(seal({"token": self.token, "files": marker}), sort_keys=True).encode())
+        content = seal({"token": self.token, "files": marker})
+        files.write(self.key, json.dumps(content, sort_keys=True).encode())
         files.sync([self.key])
 
     def write(self, files: Files, contents: dict[str, bytes]) -> None:
@@ -43,15 +78,18 @@ class Unit:
             files.write(key, data)
         self.commit(files, {key: receipt(data) for key, data in contents.items()})
 
+    def forget(self, files: Files, keys: Collection[str]) -> None:
+        """Take files off the marker, so that another unit can own them."""
+        self.commit(files, {key: kept for key, kept in self.marker(files).items() if key not in keys})
+
     def marker(self, files: Files) -> Marker:
         content = unseal(parse(files.read(self.key)))
         if content is None or content.get("token") != self.token:
             raise damaged(files, self.key, "is missing or altered")
         return content["files"]
 
-    def reader(self, files: Files) -> Callable[[str], bytes]:
-        marker = self.marker(files)
-        return lambda key: checked(files, key, files.read(key), marker)
+    def reader(self, files: Files) -> Read:
+        return partial(read_checked, files, marker=self.marker(files))
 
     def is_intact(self, files: Files, entries: dict[str, Entry] | None = None) -> bool:
         """Check every file. Given a listing, trust those of the right size that are older than the marker."""
@@ -59,21 +97,16 @@ class Unit:
             return False
         try:
             marker = self.marker(files)
-            for key, (size, _) in marker.items():
-                entry = entries and entries.get(key)
-                if not (entries and entry and entry.size == size and entry.modified <= entries[self.key].modified):
-                    checked(files, key, files.read(key), marker)
+            for key, expected in marker.items():
+                sizes = expected[::2]
+                if entries is None or not self._looks_untouched(key, sum(sizes), entries):
+                    read_pieces(files, key, marker, range(len(sizes)))
         except DamagedStoreError:
             return False
         return True
 
-
-def checked(files: Files, key: str, data: bytes | None, marker: Marker) -> bytes:
-    if data is None:
-        raise damaged(files, key, "is missing")
-    if receipt(data) != marker.get(key):
-        raise damaged(files, key, "does not match its checksum")
-    return data
+    def _looks_untouched(self, key: str, size: int, entries: dict[str, Entry]) -> bool:
+        return key in entries and entries[key].size == size and entries[key].modified <= entries[self.key].modified
 
 
 def layout_unit(manifest: Manifest) -> Unit:
@@ -81,24 +114,38 @@ def layout_unit(manifest: Manifest) -> Unit:
 
 
 def statistics_unit(manifest: Manifest) -> Unit:
+    """What depends on the model alone: the frames, the reference and the tokenizer."""
     return Unit("statistics", digest("statistics", manifest.contents.digest, manifest.statistics))
 
 
-def rows_unit(manifest: Manifest, source: int) -> Unit:
-    return Unit(
-        f"rows-{source}", digest("rows", source, manifest.sources[source].digest, manifest.sources[source].table)
-    )
+def rows_unit(manifest: Manifest, number: int) -> Unit:
+    source = manifest.sources[number]
+    return Unit(f"rows-{number}", digest("rows", number, source.digest, source.table))
+
+
+def labels_unit(manifest: Manifest, number: int) -> Unit:
+    """The unit that holds a source's labels and columns now."""
+    source = manifest.sources[number]
+    if source.labels is None:
+        return rows_unit(manifest, number)
+    name = f"staged-{number}" if source.staged else f"labels-{number}"
+    return Unit(name, digest("labels", number, source.labels))
 
 
 def part_units(manifest: Manifest) -> list[Unit]:
     units: list[Unit] = []
     for source in manifest.sources:
         basis = digest(manifest.contents.digest, manifest.statistics, source.table)
-        units += [Unit(f"part-{part}", f"{basis}-{part}") for part in range(len(units), len(units) + source.parts)]
+        for part in range(len(units), len(units) + source.parts):
+            units.append(Unit(f"part-{part}", f"{basis}-{part}"))
     return units
 
 
 def index_units(manifest: Manifest) -> list[Unit]:
     """Every unit but the parts."""
-    rows = [rows_unit(manifest, source) for source in range(len(manifest.sources))]
-    return [layout_unit(manifest), statistics_unit(manifest), *rows]
+    units = [layout_unit(manifest), statistics_unit(manifest)]
+    for number, source in enumerate(manifest.sources):
+        units.append(rows_unit(manifest, number))
+        if source.labels is not None:
+            units.append(labels_unit(manifest, number))
+    return units

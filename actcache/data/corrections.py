@@ -1,0 +1,219 @@
+"""Reading a file of new labels and columns for rows that a store already has.
+
+It may hold ids with labels or columns alone, or whole conversations, or be what `probes score` wrote.
+"""
+
+import json
+import os
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from actcache.data.building import build_rows
+from actcache.data.labels import labels_of
+from actcache.data.layout import USUAL_NAMES, find_layout, plain_name
+from actcache.data.options import DataOptions
+from actcache.data.reading import Data, checked_records, rows_of_records
+from actcache.data.record import Record, listed, located, shown
+from actcache.data.row import Row
+from actcache.data.sources import source_name
+from actcache.data.values import as_name
+from actcache.errors import UserError
+
+EXCHANGE_TEXT = "exchange_text"
+_CONVERSATION_NAMES = {"input"}.union(*(USUAL_NAMES[part] for part in ("messages", "text", "prompt", "chosen")))
+_FORMULA_STARTS = tuple("=+-@")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownColumns:
+    """What a store knows about the files that it was made from."""
+
+    names: Collection[str]
+    label_column: str | None
+    options: Mapping[str, str]  # the column options that it was extracted with
+
+
+@dataclass(frozen=True, kw_only=True)
+class Correction:
+    place: str
+    id: str
+    cells: dict[str, Any]  # those that are not blank, the label's too
+    row: Row | None = None  # if the file has whole conversations
+    text: str | None = None  # if `probes score` wrote the exchange's text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Corrections:
+    rows: list[Correction]
+    names: list[str]  # of the columns, the label's too
+    label_column: str | None
+    labels_are_numbers: bool  # 1 is the class to flag, whatever the store's own file meant by 1
+
+
+def read_corrections(data: Data, options: DataOptions, known: KnownColumns) -> Corrections:
+    source = source_name(data)
+    if not isinstance(data, str | os.PathLike) and not hasattr(data, "features"):
+        data = list(data)  # it may be read twice
+    records = checked_records(data, options)
+    if any(isinstance(record.cells, Row) for record in records):
+        return _from_ready_rows(rows_of_records(source, records, options))
+    names = _names(records)
+    is_scores = EXCHANGE_TEXT in names or {"probe", "score"} <= set(names)
+    inherited = options if is_scores else _inherit(options, known, names)
+    if inherited != options:
+        records = checked_records(data, inherited)
+
+    if is_scores:
+        rows = _from_scores(source, records, inherited)
+    elif _has_conversations(names, inherited, known):
+        rows = _from_conversations(source, records, inherited)
+    else:
+        rows = _from_cells(source, records, inherited)
+    cell_names = list(dict.fromkeys(name for row in rows for name in row.cells))
+    has_numbers = is_scores and "probe" in names and "label" in cell_names
+    label_column = "label" if has_numbers else _label_column(source, cell_names, options, known)
+    return Corrections(rows=rows, names=cell_names, label_column=label_column, labels_are_numbers=has_numbers)
+
+
+def _names(records: Sequence[Record]) -> list[str]:
+    return list(dict.fromkeys(name for record in records for name in record.cells))
+
+
+def _inherit(options: DataOptions, known: KnownColumns, names: list[str]) -> DataOptions:
+    """A file like the store's own is read with the same column options, so that a change of its text is noticed."""
+    if options.messages_column or options.text_column or options.prompt_column:
+        return options
+    present = {plain_name(name) for name in names}
+    inherited: dict[str, Any] = {}
+    for option, column in known.options.items():
+        applies = plain_name(column.partition(".")[0]) in present if column else option != "id_column"
+        if applies and getattr(options, option) is None:
+            inherited[option] = column
+    return replace(options, **inherited)
+
+
+def _has_conversations(names: list[str], options: DataOptions, known: KnownColumns) -> bool:
+    if options.messages_column or options.text_column or options.prompt_column:
+        return True
+    return any(plain_name(name) in _CONVERSATION_NAMES and name not in known.names for name in names)
+
+
+def _from_ready_rows(rows: list[Row]) -> Corrections:
+    corrections = []
+    for number, row in enumerate(rows, 1):
+        cells = row.columns if row.label is None else row.columns | {"label": row.label}
+        corrections.append(Correction(place=f"data, row {number}", id=row.id, cells=cells, row=row))
+    names = list(dict.fromkeys(name for correction in corrections for name in correction.cells))
+    return Corrections(rows=corrections, names=names, label_column="label", labels_are_numbers=True)
+
+
+def _from_conversations(source: str, records: list[Record], options: DataOptions) -> list[Correction]:
+    # The label stays among the columns, since what its values mean depends on the store.
+    options = replace(options, label_column="", positive=(), label=None)
+    layout = find_layout(source, records, options)
+    corrections = []
+    for number, record in enumerate(records):
+        with located(record.place):
+            for row in build_rows(record.cells, layout, options, number=number, label=None):
+                corrections.append(Correction(place=record.place, id=row.id, cells=row.columns, row=row))
+    return corrections
+
+
+def _from_cells(source: str, records: list[Record], options: DataOptions) -> list[Correction]:
+    wanted = [plain_name(options.id_column)] if options.id_column else USUAL_NAMES["id"]
+    id_columns = [name for name in _names(records) if plain_name(name) in wanted]
+    if len(id_columns) != 1:
+        raise UserError(
+            f"{source}: rows are matched by id, and it is not clear which of the columns "
+            f"({listed(_names(records))}) holds it. Name it with --id-column."
+        )
+    corrections = []
+    for record in records:
+        cells = dict(record.cells)
+        with located(record.place):
+            row_id = as_name(cells.pop(id_columns[0], None), "the id")
+            if not row_id:
+                raise UserError("the row has no id. Fill it in, or remove the row.")
+        corrections.append(Correction(place=record.place, id=row_id, cells=cells))
+    return corrections
+
+
+def _from_scores(source: str, records: list[Record], options: DataOptions) -> list[Correction]:
+    corrections = []
+    for correction in _from_cells(source, records, replace(options, id_column=options.id_column or "id")):
+        cells = {}
+        for name, value in correction.cells.items():
+            if name not in ("probe", "flagged", "priority", EXCHANGE_TEXT) and not name.startswith("score"):
+                cells[unescaped(name)] = unescaped(value) if isinstance(value, str) else value
+        text = correction.cells.get(EXCHANGE_TEXT)
+        corrections.append(replace(correction, cells=cells, text=None if text is None else str(text)))
+    return corrections
+
+
+def _label_column(source: str, names: list[str], options: DataOptions, known: KnownColumns) -> str | None:
+    if options.label is not None or options.label_column == "":
+        return None
+    if options.label_column:
+        candidates = [name for name in names if plain_name(name) == plain_name(options.label_column)]
+        if not candidates:
+            raise UserError(
+                f"{source}: --label-column names {shown(options.label_column)}, "
+                f"but the columns with values are {listed(names)}."
+            )
+    else:
+        own = [name for name in names if plain_name(name) == plain_name(known.label_column or "")]
+        usual = [name for name in names if plain_name(name) in USUAL_NAMES["label"] and name not in known.names]
+        candidates = list(dict.fromkeys(own + usual))
+    if len(candidates) > 1:
+        raise UserError(f"{source}: the label could be in any of {listed(candidates)}. Choose with --label-column.")
+    if options.positive and not candidates:
+        raise UserError("--positive needs a label column, and none was found. Name it with --label-column.")
+    return candidates[0] if candidates else None
+
+
+def unescaped(text: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running the text as a formula."""
+    rest = text.removeprefix("'")
+    is_escaped = rest.lstrip().startswith(_FORMULA_STARTS) or rest.startswith(("\t", "\r"))
+    return rest if is_escaped else text
+
+
+def same_cell(stored: Any, given: Any) -> bool:
+    """Whether a cell is the stored value, allowing for what a CSV file and a spreadsheet do to it."""
+    if stored == given:
+        return True
+    if stored is None or given is None:
+        return False
+    if isinstance(stored, str) and isinstance(given, str):
+        return stored.replace("\r\n", "\n").strip() == given.replace("\r\n", "\n").strip()
+    text, value = (stored, given) if isinstance(stored, str) else (given, stored)
+    with suppress(TypeError, ValueError, RecursionError):
+        return json.loads(text.lower() if isinstance(value, bool) else text) == value
+    return False
+
+
+def label_text(value: Any) -> str:
+    """The spellings of one label value have the same text."""
+    return plain_name(as_name(value, "the label"))
+
+
+def interpret_label(value: Any, column: str, meanings: Mapping[str, int]) -> int:
+    """A value's label, where `meanings` has the labels that the store gives to the texts of that column."""
+    text = label_text(value)
+    if text in meanings:
+        return meanings[text]
+    unusual = {known: label for known, label in meanings.items() if known != str(label)}
+    if text in ("0", "1") and not unusual.keys() & {"0", "1"}:
+        return int(text)
+    # A new word counts only as the usual partner of those that the store has.
+    with suppress(UserError):
+        *labels, label = labels_of([*unusual, value], column)
+        if label is not None and labels == list(unusual.values()):
+            return label
+    others = f", where the store has {listed(meanings)}" if meanings else ""
+    raise UserError(
+        f"it is not clear what the label {shown(value)} means{others}. "
+        "Correct it, or name the values to flag with --positive."
+    )

@@ -1,0 +1,128 @@
+"""Everything that an extraction asks of the tokenizer and the model.
+
+Importing this imports transformers, so it is left until a store turns out to lack something.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from actcache.errors import UserError
+from actcache.extraction.recorder import Calibration, Recorder
+from actcache.extraction.replies import replies_to
+from actcache.model.fixed_text import fixed_exchanges
+from actcache.model.language_model import LanguageModel
+from actcache.model.loading import pick_dtype
+from actcache.model.reference import reference_ids
+from actcache.model.rendering.length import within_limit
+from actcache.model.tokens import Tokens
+from actcache.settings import LengthLimit, ModelSpec
+from actcache.storage.contents import Contents
+from actcache.storage.data_file import DataFile
+from actcache.storage.files import Files
+from actcache.storage.manifest import Manifest
+from actcache.storage.writer import Part
+from actcache.support.terminal import log, progress
+from actcache.workers import Workers
+
+# A worker's device idles while a task's last chunks are written, so a large job gives it several parts at a time.
+TASKS_TO_SHARE = 256
+MOST_PARTS_IN_A_TASK = 8
+
+
+class Replied(NamedTuple):
+    exchanges: list[Tokens]
+    reply_cut: np.ndarray  # for each row, whether the model's reply reached its limit without ending
+
+
+class Runner:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        workers: Workers,
+        *,
+        limit: LengthLimit,
+        template_options: dict | None,
+        reply_tokens: int | None,
+        batch_tokens: int | None,
+    ) -> None:
+        self.spec = spec
+        self.workers = workers
+        self.limit = limit
+        self.reply_tokens = reply_tokens
+        self.batch_tokens = batch_tokens
+        self.model = LanguageModel(spec, template_options)
+        self._rendered: dict[str, list[Tokens]] = {}
+
+    def fast_dtype(self) -> str:
+        return self.workers.call(partial(pick_dtype, config=self.model.config), self.spec)
+
+    def render(self, file: DataFile) -> list[Tokens]:
+        """The file's rows as tokens. A row that is to get a reply ends in that reply's header."""
+        if file.digest in self._rendered:
+            return self._rendered[file.digest]
+        exchanges, _ = self.model.renderer.render_all(file.rows, self.model.context, self.limit, self.reply_tokens)
+        if max(tokens.ids.max() for tokens in exchanges) >= self.model.config.vocab_size:
+            raise UserError(f"The tokenizer of {self.spec.name} has tokens that the model lacks. Use its own.")
+        self._rendered[file.digest] = exchanges
+        # A row that a reply could make too long is refused now, not once all the replies are written.
+        for row, prompt in self.prompts(file).items():
+            longest_reply = np.zeros(self.reply_tokens or 0, np.int32)
+            within_limit(file.rows[row], prompt.with_reply(longest_reply), None, self.limit)
+        return exchanges
+
+    def prompts(self, file: DataFile) -> dict[int, Tokens]:
+        """The rows that get a reply. One whose end was cut off gets none."""
+        if self.reply_tokens is None:
+            return {}
+        prompts = {}
+        for row, tokens in enumerate(self.render(file)):
+            has_header = not tokens.truncated or self.limit.too_long == "keep-end"
+            if file.rows[row].messages[-1].role != "assistant" and has_header:
+                prompts[row] = tokens
+        return prompts
+
+    def most_tokens(self, file: DataFile) -> int:
+        """An upper bound for the tokens that the file adds to a store."""
+        return sum(tokens.length for tokens in self.render(file)) + len(self.prompts(file)) * (self.reply_tokens or 0)
+
+    def with_replies(self, file: DataFile, files: Files, manifest: Manifest) -> Replied:
+        replied = Replied(exchanges=list(self.render(file)), reply_cut=np.zeros(len(file.rows), bool))
+        if manifest.sampling is None:
+            return replied
+        prompts = self.prompts(file)
+        replies = replies_to(prompts, manifest.sampling, files, self._recorder(manifest.contents), self.workers)
+        for row, reply in replies.items():
+            whole = prompts[row].with_reply(np.array(reply.ids, np.int32))
+            replied.exchanges[row] = within_limit(file.rows[row], whole, self.model.context, self.limit)
+            replied.reply_cut[row] = reply.cut
+        truncated = sum(replied.exchanges[row].truncated and not prompts[row].truncated for row in replies)
+        if truncated:
+            log.warning(f"Truncated {truncated} more exchanges, which their replies took past --max-tokens.")
+        return replied
+
+    def _recorder(self, contents: Contents) -> Recorder:
+        return Recorder(self.spec, contents, self.batch_tokens)
+
+    def calibrate(self, contents: Contents) -> Calibration:
+        ids = reference_ids(self.model.tokenizer, self.model.context)
+        fixed_text = fixed_exchanges(self.model.renderer, self.model.context)
+        return self.workers.call(partial(self._recorder(contents).calibrate, ids), fixed_text)
+
+    def calibrate_format_1(self, contents: Contents, sample: Sequence[Tokens]) -> Calibration:
+        return self.workers.call(self._recorder(contents).calibrate_format_1, sample)
+
+    def record(self, files: Files, manifest: Manifest, parts: list[Part]) -> None:
+        tokens = sum(part.tokens for part in parts)
+        log.info(f"Extracting {len(parts)} of {manifest.total('parts')} parts: {tokens:,} tokens.")
+        record = partial(self._recorder(manifest.contents).record, files.location, manifest)
+        with progress("Extracting", tokens) as bar:
+            if not self.workers.is_cluster:
+                record(parts, bar.update)
+                return
+            size = int(np.clip(len(parts) // TASKS_TO_SHARE, 1, MOST_PARTS_IN_A_TASK))
+            tasks = (parts[start : start + size] for start in range(0, len(parts), size))
+            for task, _ in self.workers.map(record, tasks):
+                bar.update(sum(part.tokens for part in task))

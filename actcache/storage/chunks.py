@@ -1,0 +1,110 @@
+"""The files that hold one chunk of a site: its codes and its scales. Shapes: T tokens, L layers, B stored width.
+
+The codes are one zarr shard: a compressed piece for each layer, then an index of the pieces. Format 1 has a file for
+each layer instead.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from actcache.storage.arrays import GROUP, chunk_key, decompress, dump_array, metadata, with_checksum
+from actcache.storage.files import Files
+from actcache.storage.manifest import Manifest
+from actcache.storage.units import Marker, read_checked, read_pieces
+
+Buffer = np.ndarray | torch.Tensor
+
+
+def codes_key(site: str, chunk: int, layer_index: int = 0) -> str:
+    return chunk_key(f"{site}/codes", chunk, layer_index, 0)
+
+
+def scales_key(site: str, chunk: int) -> str:
+    return chunk_key(f"{site}/scales", chunk, 0)
+
+
+def chunk_tokens_for(features: int) -> int:
+    """The tokens in a chunk: a power of two that gives a site's chunk at most 128 Mi values, within bounds."""
+    fitting = 2 ** int(np.log2(2**27 / features))
+    return int(np.clip(fitting, 256, 4096))
+
+
+def codes_keys(manifest: Manifest, site: str, chunk: int) -> list[str]:
+    files = 1 if manifest.is_sharded else len(manifest.contents.layers)
+    return [codes_key(site, chunk, index) for index in range(files)]
+
+
+def codes_files(manifest: Manifest, site: str, chunk: int, layers: list[bytes]) -> dict[str, list[bytes]]:
+    """The files for a chunk's compressed layers, each as the pieces that make it up."""
+    if not manifest.is_sharded:
+        return {codes_key(site, chunk, index): [layer] for index, layer in enumerate(layers)}
+    sizes = np.array([len(layer) for layer in layers])
+    starts = np.cumsum(sizes) - sizes
+    index = np.stack([starts, sizes], axis=1).astype("<u8").tobytes()
+    return {codes_key(site, chunk): [*layers, with_checksum(index)]}
+
+
+def dump_layout(manifest: Manifest) -> dict[str, bytes]:
+    """The groups, and the metadata of the arrays that the parts fill."""
+    layers = len(manifest.contents.layers)
+    step = manifest.chunk_tokens
+    tokens = manifest.total("chunks") * step
+    codes = metadata(
+        shape=(tokens, layers, manifest.width),
+        chunks=(step, 1, manifest.width),
+        shards=(step, layers, manifest.width) if manifest.is_sharded else None,
+        dtype="uint16" if manifest.bits == 16 else "int8",
+        dimensions=("token", "layer", "code"),
+    )
+    scales = metadata(shape=(tokens, layers), chunks=(step, layers), dtype="float32", dimensions=("token", "layer"))
+    files = {"parts/zarr.json": GROUP, "rows/zarr.json": GROUP}
+    for site in manifest.contents.sites:
+        files[f"{site}/zarr.json"] = GROUP
+        files[f"{site}/codes/zarr.json"] = codes
+        files[f"{site}/scales/zarr.json"] = scales
+        files |= dump_array(f"{site}/layer", np.array(manifest.contents.layers), "layer")
+    return files
+
+
+@dataclass(frozen=True)
+class PackedChunk:
+    """Some layers of one site and chunk, read and checked but still compressed. Any thread may decode it."""
+
+    layers: list[bytes]
+    scales: bytes  # of all the store's layers
+    scales_shape: tuple[int, int]
+    indices: list[int]  # the places of `layers` among the store's
+
+    @staticmethod
+    def fetch(
+        files: Files, manifest: Manifest, marker: Marker, site: str, chunk: int, indices: Sequence[int]
+    ) -> "PackedChunk":
+        count = len(manifest.contents.layers)
+        if manifest.is_sharded:
+            # The index is read too, so that a shard which was cut short is noticed whatever the layers.
+            *layers, _index = read_pieces(files, codes_key(site, chunk), marker, [*indices, count])
+        else:
+            layers = [read_checked(files, codes_key(site, chunk, index), marker) for index in indices]
+        scales = read_checked(files, scales_key(site, chunk), marker)
+        return PackedChunk(layers, scales, scales_shape=(manifest.chunk_tokens, count), indices=list(indices))
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.scales) + sum(len(layer) for layer in self.layers)
+
+    def decode(self, codes_LTB: Buffer, scales_TL: Buffer) -> None:
+        """Fill the caller's arrays or CPU tensors. Each layer of the codes must be contiguous."""
+        for layer, codes_TB in zip(self.layers, _as_bytes(codes_LTB), strict=True):
+            decompress(layer, codes_TB)
+        np.asarray(scales_TL)[:] = self.all_scales()[:, self.indices]
+
+    def all_scales(self) -> np.ndarray:
+        return decompress(self.scales, np.empty(self.scales_shape, np.float32))
+
+
+def _as_bytes(buffer: Buffer) -> np.ndarray:
+    """NumPy has no bfloat16."""
+    return buffer if isinstance(buffer, np.ndarray) else buffer.view(torch.uint8).numpy()

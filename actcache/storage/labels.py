@@ -1,0 +1,163 @@
+"""The ids, labels and columns of one data file: a table beside the activations, which can be replaced."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from actcache.data.row import Row
+from actcache.errors import DamagedStoreError
+from actcache.storage import units
+from actcache.storage.arrays import dump_array, dump_text, load_array, load_text
+from actcache.storage.files import Files
+from actcache.storage.manifest import Manifest
+from actcache.storage.marks import UNLABELLED, Marks
+from actcache.support.seals import digest
+
+PLAIN_LABEL = "label"  # a column of this name that only repeats the 0 or 1 is not stored twice
+
+
+def cell_text(value: Any) -> str:
+    """A column's value as a user would type it."""
+    if value is None:
+        return ""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Annotation:
+    """All that is known of a row besides its tokens."""
+
+    id: str
+    label: int | None
+    columns: dict[str, Any]
+    marks: Marks | None = None
+    corrected: bool = field(default=False, compare=False)  # `relabel` has changed it
+
+    @staticmethod
+    def of(row: Row, marks: Marks | None) -> "Annotation":
+        columns = dict(row.columns)
+        if row.label_column and row.label_value is not None:
+            columns[row.label_column] = row.label_value
+        return Annotation(id=row.id, label=row.label, columns=without_plain_label(columns, row.label), marks=marks)
+
+    def record(self) -> dict[str, Any]:
+        """As it is stored in `records`."""
+        record: dict[str, Any] = {"id": self.id, "columns": self.columns}
+        if self.marks is not None:
+            record["marks"] = asdict(self.marks)
+        if self.corrected:
+            record["corrected"] = True
+        return record
+
+
+def without_plain_label(columns: dict[str, Any], label: int | None) -> dict[str, Any]:
+    if PLAIN_LABEL in columns and cell_text(columns[PLAIN_LABEL]) == cell_text(label):
+        return {name: value for name, value in columns.items() if name != PLAIN_LABEL}
+    return columns
+
+
+def label_array(labels: Iterable[int | None]) -> np.ndarray:
+    return np.array([UNLABELLED if label is None else label for label in labels], np.int8)
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    """It holds its files, still compressed, so that a store which is open outlasts a `relabel`."""
+
+    files: dict[str, bytes]  # by their keys within the table's folder
+
+    @staticmethod
+    def build(annotations: Sequence[Annotation]) -> "LabelTable":
+        labels = label_array(annotation.label for annotation in annotations)
+        records = json.dumps([annotation.record() for annotation in annotations])
+        return LabelTable(dump_array("label", labels, "row") | dump_text("records", records))
+
+    @staticmethod
+    def read(files: Files, manifest: Manifest, number: int) -> "LabelTable":
+        marker = units.labels_unit(manifest, number).marker(files)
+        folder = _folder(manifest, number)
+        keys = _own_keys(marker, folder)
+        return LabelTable({key.removeprefix(folder): units.read_checked(files, key, marker) for key in keys})
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return load_array("label", self.files.__getitem__)
+
+    @cached_property
+    def annotations(self) -> list[Annotation]:
+        records = json.loads(load_text("records", self.files.__getitem__))
+        annotations = []
+        for record, label in zip(records, self.labels.tolist(), strict=True):
+            annotation = Annotation(
+                id=record["id"],
+                label=None if label == UNLABELLED else label,
+                columns=record["columns"],
+                marks=Marks.from_json(record["marks"]) if "marks" in record else None,
+                corrected=record.get("corrected", False),
+            )
+            annotations.append(annotation)
+        return annotations
+
+    def source_fields(self) -> dict[str, Any]:
+        """The fields of a `Source` that follow from this table."""
+        rows = [[row.id, row.label, row.columns, row.marks and asdict(row.marks)] for row in self.annotations]
+        return {
+            "labels": digest(rows),
+            "positives": int((self.labels == 1).sum()),
+            "negatives": int((self.labels == 0).sum()),
+        }
+
+    def dump(self, manifest: Manifest, number: int) -> dict[str, bytes]:
+        return {_folder(manifest, number) + key: data for key, data in self.files.items()}
+
+    def write(self, files: Files, manifest: Manifest, number: int) -> None:
+        units.labels_unit(manifest, number).write(files, self.dump(manifest, number))
+
+
+def _folder(manifest: Manifest, number: int) -> str:
+    return f"parts/staged-{number}/" if manifest.sources[number].staged else f"rows/{number}/"
+
+
+def _own_keys(marker: units.Marker, folder: str) -> list[str]:
+    return [key for key in marker if key.startswith((f"{folder}label/", f"{folder}records/"))]
+
+
+def replace_labels(files: Files, manifest: Manifest, tables: Mapping[int, LabelTable]) -> Manifest:
+    """Replace the tables of some sources, all or none. The caller holds the lock, and nothing is staged.
+
+    The new tables are first staged beside the old ones, and one write of the manifest switches to them.
+    """
+    for number, table in tables.items():
+        manifest = manifest.with_source(number, staged=True, **table.source_fields())
+        table.write(files, manifest, number)
+    manifest.write(files)
+    return settle_labels(files, manifest)
+
+
+def settle_labels(files: Files, manifest: Manifest) -> Manifest:
+    """Move any staged tables to their usual place, where readers without actcache look for them."""
+    for number, source in enumerate(manifest.sources):
+        if not source.staged:
+            continue
+        table = LabelTable.read(files, manifest, number)
+        leftovers = [units.labels_unit(manifest, number).key, *table.dump(manifest, number)]
+        manifest = manifest.with_source(number, staged=False)
+        if source.conversations is None:
+            _disown(files, manifest, number)
+        table.write(files, manifest, number)
+        manifest.write(files)
+        for key in leftovers:
+            files.delete(key)
+    return manifest
+
+
+def _disown(files: Files, manifest: Manifest, number: int) -> None:
+    """Format 1 keeps the labels in the unit of the rows."""
+    unit = units.rows_unit(manifest, number)
+    with suppress(DamagedStoreError):  # mending that unit leaves them out too
+        unit.forget(files, _own_keys(unit.marker(files), f"rows/{number}/"))
