@@ -1,0 +1,174 @@
+"""Starting vLLM with a guard: its own server, or its `LLM` class."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from actcache import UserError
+from actcache.model import adapter_folder, is_adapter_of
+from actcache.support import log, settings_from
+from probes.core import Guard, load
+from probes.serving.request_log import RequestLog
+from probes.serving.vllm_plugin.requirements import REFUSAL_FILE, check_version
+from probes.serving.vllm_plugin.settings import KEY, SCHEDULER, WORKER, GuardConfig, ServeSettings
+
+Paths = str | os.PathLike | Sequence[str | os.PathLike]
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of vLLM's --max-lora-rank
+OUR_OPTIONS = ("--worker-cls", "--scheduler-cls", "--additional-config")
+
+
+def vllm_arguments(probes: Paths, *, model: str | os.PathLike | None = None, **settings: Any) -> dict[str, Any]:
+    """The keyword arguments that make a guarded `vllm.LLM`. `settings` are the fields of `ServeSettings`."""
+    config = _config(probes, settings)
+    return _engine_arguments(config, _guard(config), model)
+
+
+def serve(
+    probes: Paths,
+    vllm_options: Sequence[str] = (),
+    *,
+    model: str | os.PathLike | None = None,
+    adapter: str | os.PathLike | None = None,
+    **settings: Any,
+) -> None:
+    """Run `vllm serve` for the probes' model and adapter, with the guard, until it is stopped.
+
+    `vllm_options` are words of its command line, and `settings` are the fields of `ServeSettings`.
+    """
+    config = _config(probes, settings)
+    guard = _guard(config)
+    command = server_command(config, guard, vllm_options, model=model, adapter=adapter)
+    if config.settings.log:
+        RequestLog(config.settings.log).close()  # a bad path is refused before the model loads
+    _announce(guard, config.settings)
+    _run(command)
+
+
+def server_command(
+    config: GuardConfig,
+    guard: Guard,
+    vllm_options: Sequence[str],
+    model: str | os.PathLike | None = None,
+    adapter: str | os.PathLike | None = None,
+) -> list[str]:
+    """The command line of `vllm serve`."""
+    given = {option.partition("=")[0].replace("_", "-") for option in vllm_options}
+    for option in OUR_OPTIONS:
+        if option in given:
+            raise UserError(
+                f"The guard needs {option} for itself. Leave it out; other entries of the additional config can be "
+                "given as --additional-config.NAME VALUE."
+            )
+    arguments = _engine_arguments(config, guard, model)
+    defaults = {"--host": "127.0.0.1"}
+    if "revision" in arguments:
+        defaults["--revision"] = arguments["revision"]
+    if guard.template_options:
+        # Dotted, so that vLLM merges them with any that the operator adds.
+        for name, value in guard.template_options.items():
+            defaults[f"--default-chat-template-kwargs.{name}"] = json.dumps(value)
+    defaults |= _adapter_options(guard, adapter)
+
+    command = ["vllm", "serve", arguments["model"]]
+    for option, value in defaults.items():
+        if option not in given:
+            command += [option, value]
+    if arguments.get("enable_lora"):
+        command.append("--enable-lora")
+    command += vllm_options
+    command += ["--worker-cls", WORKER, "--scheduler-cls", SCHEDULER]
+    return [*command, f"--additional-config.{KEY}", json.dumps(config.entry())]
+
+
+def _config(probes: Paths, settings: dict[str, Any]) -> GuardConfig:
+    """With absolute paths, which mean the same in each of vLLM's processes."""
+    check_version()
+    paths = [probes] if isinstance(probes, str | os.PathLike) else probes
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise UserError("vLLM's processes read the probes from their files. Give paths.")
+    chosen = settings_from(ServeSettings, settings)
+    if chosen.log:
+        chosen = replace(chosen, log=_absolute(chosen.log))
+    return GuardConfig(probes=[_absolute(path) for path in paths], settings=chosen)
+
+
+def _absolute(path: str | os.PathLike) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _guard(config: GuardConfig) -> Guard:
+    return Guard(load(config.probes), shadow=config.settings.shadow, share_bound=config.settings.share_bound)
+
+
+def _engine_arguments(config: GuardConfig, guard: Guard, model: str | os.PathLike | None) -> dict[str, Any]:
+    recorded = guard.probes[0].model
+    name = recorded.name if model is None else os.fspath(model)
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise UserError(f"There is no folder {name}. Say where the probe's model is with --model.")
+    arguments: dict[str, Any] = {
+        "model": name,
+        "worker_cls": WORKER,
+        "scheduler_cls": SCHEDULER,
+        "additional_config": {KEY: config.entry()},
+    }
+    if name == recorded.name and recorded.revision:
+        arguments["revision"] = recorded.revision
+    if recorded.adapter:
+        arguments["enable_lora"] = True
+    return arguments
+
+
+def _adapter_options(guard: Guard, adapter: str | os.PathLike | None) -> dict[str, str]:
+    probe = guard.probes[0]
+    name = probe.model.adapter_name if adapter is None else os.fspath(adapter)
+    if not name and not probe.model.adapter:
+        return {}
+    if not name or not probe.model.adapter or not is_adapter_of(probe.model, name):
+        needed = f"the adapter {probe.model.adapter_name}" if probe.model.adapter else "no adapter"
+        raise UserError(f"{probe.name} was made with {needed}. Serve the same, or make a probe for this adapter.")
+    folder = adapter_folder(name)
+    described = json.loads((folder / "adapter_config.json").read_bytes())
+    rank = max([described.get("r", 1), *(described.get("rank_pattern") or {}).values()])
+    served_name = Path(name).name if Path(name).expanduser().is_dir() else name
+    log.info(f"Clients must ask for the model '{served_name}', which is the probe's adapter.")
+    return {
+        "--lora-modules": json.dumps({"name": served_name, "path": str(folder)}),
+        "--max-lora-rank": str(next((allowed for allowed in LORA_RANKS if allowed >= rank), rank)),
+    }
+
+
+def _announce(guard: Guard, settings: ServeSettings) -> None:
+    if settings.shadow:
+        log.warning("Shadow mode: every request is scored, and none is stopped.")
+        return
+    for probe in guard.probes:
+        if probe.prompts_only:
+            log.warning(f"{probe.name} judges prompts only. It leaves replies unguarded.")
+    if guard.reply_limit is not None and not settings.longer_replies:
+        log.warning(
+            f"Replies end at {guard.reply_limit} tokens, the longest that the guard was calibrated on. "
+            "Calibrate on longer ones, or pass --longer-replies."
+        )
+
+
+def _run(command: list[str]) -> None:
+    with tempfile.TemporaryDirectory(prefix="actcache-serve-") as folder:
+        refusal = Path(folder, "refusal.txt")
+        os.environ[REFUSAL_FILE] = str(refusal)
+        os.environ.setdefault("PROMETHEUS_MULTIPROC_DIR", folder)
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        from vllm.entrypoints.cli.main import main  # only now, since it reads those variables as it loads
+
+        sys.argv = command
+        try:
+            main()
+        except Exception:
+            if refusal.exists():
+                raise UserError(refusal.read_text(encoding="utf-8")) from None
+            raise
