@@ -1,4 +1,4 @@
-"""The `probes info` and `probes chat` commands."""
+"""The commands that use a finished probe: `probes info`, `probes chat` and `probes serve`."""
 
 import json
 import textwrap
@@ -8,6 +8,7 @@ import click
 
 import probes
 from actcache.support import live_model_options, printable
+from probes.serving.serve_command import serve
 
 HEADING_WIDTH = 12
 
@@ -41,4 +42,4 @@ def chat(probe: tuple[str, ...], **arguments: Any) -> None:
     probes.chat(probe, **arguments)
 
 
-COMMANDS = [info, chat]
+COMMANDS = [info, chat, serve]

@@ -118,7 +118,7 @@ def _blocks(lengths_R: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
 
     Padding them instead would multiply one long prompt by all the streams that are decoding.
     """
-    sizes = np.unique(lengths_R[lengths_R > 0]).tolist()
+    sizes = np.flatnonzero(np.bincount(lengths_R[lengths_R > 0])).tolist()
     bits = sizes[-1].bit_length()
     if len(sizes) <= bits:
         for size in sizes:

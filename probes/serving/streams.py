@@ -96,7 +96,7 @@ class Streams:
         return [lane.advance(step, projected_NC) for lane in self.lanes]
 
     def _step(self, slots_R: np.ndarray, lengths_R: np.ndarray, roles_N: np.ndarray) -> Step:
-        if len(np.unique(slots_R)) < len(slots_R):
+        if (np.bincount(slots_R) > 1).any():
             raise UserError("A stream is named twice in one step. Give all of its tokens together.")
         if (self.ended_S[slots_R] & (lengths_R > 0)).any():
             raise UserError("A stream that has ended cannot take more tokens. Call reset or join to start afresh.")
