@@ -1,4 +1,6 @@
-"""The fast path against plain autograd."""
+"""Training and scoring in a bank, against plain autograd in float64."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,31 +8,35 @@ import torch
 
 import actcache
 import probes
+from actcache import UserError
 from actcache.encodings import ENCODINGS
 from probes.aggregators import AGGREGATORS
-from probes.bank import bank, schedule
-from probes.bank.fastest import fastest_product
-from probes.bank.feed import Feed, Tile
+from probes.bank import bank, fastest, products, schedule, score_store, score_tokens, trace_store
+from probes.bank.conversion import Scaling
+from probes.bank.corpus import Corpus
+from probes.bank.feed import Tile
 from probes.bank.products import IntegerProduct, Product
-from probes.bank.schedule import Dataset
-from probes.bank.scoring import score_store
-from probes.core.features import Features
+from probes.bank.schedule import Schedule
+from probes.bank.space import Space
+from probes.core import Features, Target
+from probes.training.job import Job, Member
+from probes.training.learners import initial_weights
 from probes.training.recipes import Rates, Recipe
-from probes.training.trainer import Job, Member, initial_weights, train
+from probes.training.trainer import Trainer, train
 from tests import naive, tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 FEATURES = Features("attn", (0, 2))
 RATES = Rates(lr=3e-3, bias_lr=0.02, head_lr=0.01, weight_decay=0.1)
-KINDS = [kind() for kind in AGGREGATORS.values()]
-KINDS += [
-    AGGREGATORS[name](segvar=segvar, segvar_weight=0.5) for name in ("rmattn", "swim") for segvar in ("neg", "all")
-]
+KINDS = [kind() for kind in AGGREGATORS.values() if not (kind.closed_form or kind.learns_from_tokens)]
+KINDS += [AGGREGATORS["rmattn"](segvar="neg", segvar_weight=0.5), AGGREGATORS["swim"](segvar="all", segvar_weight=0.5)]
 MEMBERS = [Member(aggregator, RATES, seed=1) for aggregator in KINDS]
+ATTENTION = Member(AGGREGATORS["attention"](), RATES, seed=1)
+LONG_ROW = {"id": "long", "label": 1, "messages": [{"role": "user", "content": "oak tea " * 36}], "language": "French"}
 
 
-def job(stores, members=MEMBERS, features=FEATURES, standardise=True, **changes):
-    recipe = Recipe("default", standardise, epochs=1, batch_size=24, patience=1)
+def job(stores, members=MEMBERS, features=FEATURES, standardise=True, epochs=1, **changes):
+    recipe = Recipe("default", standardise, epochs=epochs, batch_size=24, patience=epochs)
     return Job(stores, stores, features, members, recipe, **{"device": "cpu"} | changes)
 
 
@@ -42,79 +48,221 @@ def assert_same(first, second, tolerance):
 
 @pytest.mark.parametrize("encoding", ENCODINGS.values(), ids=ENCODINGS)
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("columns", "hidden", "tokens"), [(1, 16, 1), (37, 208, 4500)])
-def test_every_product_matches_float64(encoding, device, columns, hidden, tokens):
+@pytest.mark.parametrize("by_plane", [False, True])
+@pytest.mark.parametrize(("columns", "width", "tokens"), [(1, 16, 1), (37, 208, 4500)])
+def test_every_product_matches_float64(encoding, device, by_plane, columns, width, tokens, monkeypatch):
+    monkeypatch.setitem(products.PIECE_VALUES, device, 2 * products.PIECE_TOKENS * 74)  # pieces of one or two planes
     torch.manual_seed(0)
-    codes, scales = encoding.encode(torch.randn(3, 5000, hidden), torch.zeros(hidden), torch.ones(hidden))
-    rows, weights = torch.randperm(5000)[:tokens], torch.randn(columns, 3, hidden)
-    gradients = torch.randn(columns, tokens) * torch.rand(columns, 1) ** 8
+    codes, scales = encoding.quantise(torch.randn(3, 5000, width))
+    rows = torch.randperm(5000)[:tokens]
+    weights = torch.randn(columns, 3, width)
+    gradients = torch.randn(3 if by_plane else 1, columns, tokens) * torch.rand(columns, 1) ** 8
     x = (encoding.unpack(codes).double() * scales[..., None])[:, rows]
+    logits = torch.einsum("klw,ltw->lkt", weights.double(), x)
+    logits = logits if by_plane else logits.sum(0, keepdim=True)
+    totals = 1 + (gradients.double() @ x).transpose(0, 1)
     tile = Tile(codes.flatten(0, 1).to(device), rows.to(device), 5000, scales[:, rows].to(device))
-    kinds = {Product, fastest_product(encoding, torch.device(device))}
+    kinds = {Product, fastest.fastest_product(encoding, torch.device(device))}
     for kind in kinds | ({IntegerProduct} if device == "cpu" and encoding.bits < 16 else set()):
-        product, total = kind(weights.to(device), encoding), torch.ones(columns, 3, hidden, device=device)
-        expected = torch.einsum("clh,lth->ct", weights.double(), x)
-        assert (product.forward(tile).cpu() - expected).norm() <= 2e-4 * expected.norm()
-        expected = 1 + torch.einsum("ct,lth->clh", gradients.double(), x)
+        product = kind(weights.to(device), encoding, by_plane)
+        assert (product.forward(tile).cpu() - logits).norm() <= 2e-4 * logits.norm()
+        total = torch.ones(columns, 3, width, device=device)
         product.backward(tile, gradients.to(device), total)
-        assert ((total.cpu() - expected).norm(dim=(1, 2)) <= 3e-4 * expected.norm(dim=(1, 2))).all()
+        assert ((total.cpu() - totals).norm(dim=(1, 2)) <= 3e-4 * totals.norm(dim=(1, 2))).all()
+    assert not fastest.KernelProduct.has_failed
 
 
-def naive_training(member, job):
-    """Float64, one exchange at a time, with torch's own AdamW."""
-    dataset, statistics = Dataset(job.train, job.features), job.features.statistics(job.train[0])
-    mean, deviation = statistics if job.recipe.standardise else (0, 1)
-    weight, bias, head = (
-        each.double().requires_grad_() for each in initial_weights(member, statistics, job.recipe.standardise)
-    )
-    rates = member.rates
-    groups = [(weight, rates.lr, rates.weight_decay), (bias, rates.bias_lr, 0), (head, rates.head_lr, 0)]
-    optimiser = torch.optim.AdamW([{"params": [each], "lr": lr, "weight_decay": decay} for each, lr, decay in groups])
+def test_the_plain_product_takes_over_when_triton_cannot_compile(stores, monkeypatch, caplog):
+    def no_compiler(self):
+        raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
+
+    monkeypatch.setattr(bank, "fastest_product", lambda *_: Product)
+    plain = train(job([stores["val"]], [ATTENTION]))
+    monkeypatch.setattr(bank, "fastest_product", lambda *_: fastest.KernelProduct)
+    monkeypatch.setattr(fastest.KernelProduct, "_kernels", no_compiler)
+    monkeypatch.setattr(fastest.KernelProduct, "has_failed", False)
+    assert_same(train(job([stores["val"]], [ATTENTION])), plain, 0)
+    assert caplog.text.count("Failed to find C compiler.)") == 1
+
+
+def read_features(exchange, features, space):
+    """An exchange's features and roles, from its decoded activations."""
+    acts = torch.cat([exchange.activations(site)[:, features.layers] for site in features.sites], 1).double()
+    if space.frame:
+        standard = (acts - space.frame.mean) / space.frame.deviation
+        acts = torch.einsum("tlh,lhr->tlr", standard, space.frame.basis.double())
+    is_read = np.array([role in features.roles for role in exchange.roles])
+    return acts[is_read], exchange.role_indices[is_read], is_read
+
+
+def naive_training(members, job, label_of=lambda exchange, _member: exchange.label):
+    """One exchange at a time, with torch's own AdamW. The order of the rows and the first weights are the bank's."""
+    with Trainer(replace(job, recipe=replace(job.recipe, standardise=True))) as trainer:
+        statistics = trainer.space.scaling
+        space = trainer.space.scaled(statistics if job.recipe.standardise else None)
+    mean, deviation = space.scaling or Scaling(torch.zeros_like(statistics.mean), torch.ones_like(statistics.mean))
     exchanges = [exchange for store in job.train for exchange in store]
-    order = np.concatenate(list(dataset.pools(np.random.default_rng([0, 0]))))
-    for first in range(0, len(order), job.recipe.batch_size):
-        losses = []
-        for row in order[first : first + job.recipe.batch_size]:
-            exchange, key = exchanges[row], first // job.recipe.batch_size * len(order) + row
-            acts = exchange.activations("attn")[:, job.features.layers].double()
-            acts = acts[[role in job.features.roles for role in exchange.roles]]
-            logits = ((acts - mean) / deviation).flatten(1) @ weight.flatten(1).T + bias
-            losses.append(naive.loss(member.aggregator, logits, head, exchange.label, key))
-        optimiser.zero_grad()
-        torch.stack(losses).mean().backward()
-        optimiser.step()
-    return (weight / deviation).detach(), (bias - (weight / deviation * mean).sum((1, 2))).detach(), head.detach()
+    read = [read_features(exchange, job.features, space) for exchange in exchanges]
+    order = np.concatenate(Schedule(Corpus(job.train, job.features)).pools(np.random.default_rng([0, 0])))
+    for member in members:
+        planes = [index for index, (_, layer) in enumerate(job.features.planes) if member.layer in (None, layer)]
+        weight, bias, head = initial_weights(member, space, statistics).map(lambda each: each.double().requires_grad_())
+        rates = member.rates
+        groups = [(weight, rates.lr, rates.weight_decay), (bias, rates.bias_lr, 0), (head, rates.head_lr, 0)]
+        optimiser = torch.optim.AdamW([{"params": [each], "lr": lr, "weight_decay": wd} for each, lr, wd in groups])
+        for step, first in enumerate(range(0, len(order), job.recipe.batch_size)):
+            losses = []
+            for row in order[first : first + job.recipe.batch_size]:
+                acts, roles, is_read = read[row]
+                logits = ((acts - mean) / deviation)[:, planes].flatten(1) @ weight.flatten(1).T + bias
+                label = label_of(exchanges[row], member)
+                if label is not None:
+                    of_tokens = label[is_read].tolist() if member.aggregator.learns_from_tokens else None
+                    label = 0 if of_tokens else label
+                    key = step * len(order) + row
+                    losses.append(naive.loss(member.aggregator, logits, head, label, key, roles, of_tokens))
+            optimiser.zero_grad()
+            torch.stack(losses).mean().backward()
+            optimiser.step()
+        with torch.no_grad():
+            weight = weight / deviation[planes]
+            bias = bias - (weight * mean[planes]).sum((1, 2))
+            if space.frame:
+                weight = torch.einsum("clr,lhr->clh", weight, space.frame.basis[planes].double())
+                weight = weight / space.frame.deviation[planes]
+                bias = bias - (weight * space.frame.mean[planes]).sum((1, 2))
+        yield weight, bias, head.detach()
 
 
-@pytest.fixture(scope="module")
-def mixed(model, tmp_path_factory):
-    """A store in each encoding, with statistics of its own. The last has exchanges that no pool can hold."""
-    folder = tmp_path_factory.mktemp("mixed")
-    return [
-        actcache.extract(
-            tiny.rows(16, seed, longest), model, folder / name, encoding=name, part_tokens=32, device="cpu"
-        )
-        for seed, (name, longest) in enumerate([("int8", 12), ("bf16", 12), ("int4", 110)])
-    ]
-
-
-@pytest.fixture
-def small_pools(monkeypatch):
-    monkeypatch.setattr(schedule, "LONGEST_READ_ONCE", 64)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("standardise", "roles"), [(True, FEATURES.roles), (False, ("user",))])
-def test_the_bank_matches_a_naive_loop(mixed, small_pools, device, standardise, roles):
-    plan = job(mixed, features=Features("attn", (0, 2), roles), standardise=standardise, device=device)
-    dataset = Dataset(mixed, plan.features)
-    assert (dataset.last_chunk - dataset.first_chunk).max() > dataset.pool_chunks
-    for member, trained in zip(MEMBERS, train(plan), strict=True):
-        weight, bias, head = naive_training(member, plan)
+def assert_trains_as_naive(job, **naive_options):
+    expected = naive_training(job.members, job, **naive_options)
+    for member, trained, (weight, bias, head) in zip(job.members, train(job), expected, strict=True):
         # Adam magnifies rounding where a gradient is all but zero, so a few weights may stray.
         assert (trained.weights.weight - weight).abs().flatten().quantile(0.98) < 2e-3 * weight.std(), member
         assert trained.weights.bias[0].item() == pytest.approx(bias[0].item(), abs=2e-3), member
         torch.testing.assert_close(trained.weights.head.double(), head, atol=2e-3, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def extract(model, tmp_path_factory):
+    with actcache.Workers() as workers:
+
+        def extract(rows, **settings):
+            out = tmp_path_factory.mktemp("store")
+            return actcache.extract(rows, model, out, workers=workers, device="cpu", **{"part_tokens": 32} | settings)
+
+        yield extract
+
+
+@pytest.fixture(scope="module")
+def mixed(extract):
+    """A store in each encoding. The last has an exchange that no window can hold."""
+    return [
+        extract(tiny.rows(14, seed=0, longest=4), encoding="int8"),
+        extract(tiny.rows(14, seed=1, longest=4), encoding="bf16"),
+        extract([*tiny.rows(4, seed=2, longest=4), LONG_ROW], encoding="int4"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def narrow(extract):
+    """The rows of `mixed[0]` and `mixed[1]`, in two ranks."""
+    return [extract(tiny.rows(14, seed=0, longest=4), rank=6), extract(tiny.rows(14, seed=1, longest=4), rank=10)]
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    monkeypatch.setattr(schedule, "LONGEST_READ_ONCE", 64)
+    monkeypatch.setattr("probes.bank.feed.window_bytes", lambda _: 0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("standardise", "roles"), [(True, FEATURES.roles), (False, ("user",))])
+def test_the_bank_matches_a_naive_loop(mixed, small_windows, device, standardise, roles):
+    plan = job(mixed, features=Features("attn", (0, 2), roles), standardise=standardise, device=device)
+    corpus = Corpus(mixed, plan.features)
+    assert (corpus.last_chunk - corpus.first_chunk).max() >= Schedule(corpus).pool_chunks
+    assert_trains_as_naive(plan)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_probes_on_single_layers_of_joined_sites_match_a_naive_loop(mixed, small_windows, device):
+    members = [replace(ATTENTION, layer=layer) for layer in (2, None, 0)]
+    members += [Member(AGGREGATORS["multimax"](width=3, heads=2), RATES, seed=2, layer=2)]
+    assert_trains_as_naive(job(mixed, members, Features("attn+mlp", (0, 1, 2)), device=device))
+
+
+def test_probes_on_all_layers_in_turn_share_one_column(stores):
+    mean = Member(AGGREGATORS["mean"](), RATES, seed=0)
+    members = [replace(mean, layer=layer) for layer in range(3)]
+    with Trainer(job([stores["val"]], members, Features("attn", (0, 1, 2)))) as trainer:
+        trainer.regroup()
+        [cohort] = trainer.cohorts
+        assert cohort.bank.fold(stores["val"].files.location).product.weights_KLW.shape == (1, 3, 16)
+
+
+def test_each_probe_learns_its_own_target_from_its_own_rows(mixed):
+    french = Target(column="language", positive=("French",))
+    english_only = Target(left_out=("language", "French"))
+
+    def label_of(exchange, member):
+        is_french = exchange.columns["language"] == "French"
+        return {french: int(is_french), english_only: None if is_french else exchange.label}[member.target]
+
+    members = [replace(ATTENTION, target=french), replace(ATTENTION, target=english_only)]
+    assert_trains_as_naive(job(mixed[:2], members), label_of=label_of)
+
+
+def test_a_token_probe_learns_from_the_labelled_tokens_and_stops_on_them(extract):
+    rows = tiny.rows(40, longest=4)
+    for row in rows[4:]:
+        turn = row["messages"][0]
+        start = turn["content"].find("ZEBRA")
+        turn["spans"] = [{"start": start, "end": start + 5}] if start >= 0 else []
+    plan = job([extract(rows, sites="attn")], [Member(AGGREGATORS["token"](), RATES, seed=1), ATTENTION])
+
+    def label_of(exchange, member):
+        return exchange.token_labels() if member.aggregator.learns_from_tokens else exchange.label
+
+    assert_trains_as_naive(plan, label_of=label_of)
+    trained = train(plan)[0]
+    labelled = [exchange for exchange in plan.val[0] if exchange.token_labels() is not None]
+    acts = torch.cat([exchange.activations("attn")[:, FEATURES.layers] for exchange in labelled])
+    logits = (acts.flatten(1) @ trained.weights.weight.flatten() + trained.weights.bias).numpy()
+    labels = np.concatenate([exchange.token_labels() for exchange in labelled])
+    leads = logits[labels == 1][:, None] - logits[labels == 0]
+    expected = np.logaddexp(0, -leads / (0.2 * logits[labels >= 0].std())).mean()
+    assert trained.curves["val"] == pytest.approx([expected], rel=1e-2)
+
+
+def test_features_are_standardised_on_the_training_rows(stores):
+    store = stores["train"]
+    with Trainer(replace(job([store]), val=[stores["val"]])) as trainer:
+        mean, deviation = trainer.space.scaling
+    acts = torch.cat([exchange.activations("attn")[:, FEATURES.layers] for exchange in store])
+    assert ((mean - acts.mean(0)) / acts.std(0)).abs().max() < 0.01
+    torch.testing.assert_close(deviation, acts.std(0), rtol=0.02, atol=0)
+    assert not torch.allclose(mean, store.frame("attn", FEATURES.layers).mean, atol=1e-3)
+
+
+def test_stores_of_different_ranks_train_together_in_the_narrowest(mixed, narrow):
+    plan = job([narrow[1], mixed[2], narrow[0]], [ATTENTION, replace(ATTENTION, layer=2)])
+    assert_trains_as_naive(plan)
+    assert [trained.rank for trained in train(plan)] == [6, 6]
+    with pytest.raises(UserError, match="--rank must be from 1 to 6, not 8"):
+        train(replace(plan, rank=8))
+
+
+def test_projecting_a_full_store_trains_as_the_narrow_store_does(mixed, narrow):
+    assert_same(train(job(mixed[:1], [ATTENTION], rank=6)), train(job(narrow[:1], [ATTENTION])), 0.05)
+
+
+def test_pooled_means_are_in_the_space_that_the_bank_trains_in(mixed, narrow):
+    features = Features("attn+mlp", (1,), ("user",))
+    space = Space.of([mixed[1], narrow[0]], features)
+    for store in (mixed[1], narrow[0]):
+        expected = torch.stack([read_features(exchange, features, space)[0].mean(0) for exchange in store])
+        np.testing.assert_allclose(space.pooled_means(store), expected, atol=1e-4)
 
 
 def test_the_integer_product_trains_as_the_plain_one(stores, monkeypatch):
@@ -132,43 +280,79 @@ def test_a_probe_trains_the_same_alone_and_in_a_bank(stores, device):
     assert_same(together, [train(job([stores["train"]], [member], device=device))[0] for member in MEMBERS], 1e-3)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_same_seed_gives_the_same_bits(stores, device):
-    first, second = (train(job([stores["train"]], device=device)) for _ in range(2))
-    assert all(torch.equal(a.weights.weight, b.weights.weight) for a, b in zip(first, second, strict=True))
+@pytest.fixture(scope="module")
+def fitted(run):
+    return [probe for probe in probes.load(run) if probe.seed == 0]
+
+
+def naive_scores(probes, store, prompts_only=False):
+    scores = np.zeros((len(probes), len(store)))
+    for row, exchange in enumerate(store):
+        end = len(exchange.roles)
+        while prompts_only and exchange.roles[end - 1] == "assistant":
+            end -= 1
+        acts = exchange.activations("attn")[:end]
+        for number, probe in enumerate(probes):
+            scores[number, row] = naive.score(probe, acts[:, probe.features.layers], exchange.role_indices[:end])
+    return scores
+
+
+def on_layers(probe, layers):
+    return replace(probe, features=replace(probe.features, layers=layers), weight=probe.weight[:, layers])
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_memory_budget_changes_nothing(stores, small_pools, device):
-    streamed, *others = (train(job([stores["train"]], memory=memory, device=device)) for memory in (0, 90_000, 10**9))
-    for other in others:
-        assert_same(streamed, other, 5e-3)
-
-
-def test_streaming_holds_one_pool_however_large_the_store(stores, small_pools):
-    dataset = Dataset([stores["train"]], FEATURES)
-    with Feed([dataset], torch.device("cpu")) as feed:
-        assert len(feed._codes) == dataset.pool_chunks < stores["train"].manifest.total("chunks")
-
-
-def test_epochs_cover_every_row_in_fresh_batches(mixed, small_pools):
-    dataset, batches = Dataset(mixed, FEATURES), []
-    for epoch in range(2):
-        steps = dataset.steps(8, np.random.default_rng(epoch), np.ones(len(dataset), bool), False, 1000)
-        batches.append([frozenset(row for block in step.blocks for row in block.rows) for step in steps])
-        assert sorted(row for batch in batches[-1] for row in batch) == list(range(len(dataset)))
-    assert not set(batches[0]) & set(batches[1])
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_no_score_depends_on_its_batch(run, mixed, small_pools, device):
-    loaded = probes.load(run)
+def test_no_score_depends_on_its_batch_or_on_the_other_probes(fitted, mixed, small_windows, device):
+    loaded = [*fitted, *(on_layers(probe, layers) for probe in fitted[2:4] for layers in [(1,), (2,), (0, 2)])]
     for store in mixed:
         together = score_store(loaded, store, device).score
-        expected = [
-            [naive.score(probe, acts) for probe in loaded] for acts in (row.activations("attn") for row in store)
-        ]
-        np.testing.assert_allclose(together, np.transpose(expected), atol=2e-3)
-        np.testing.assert_allclose(
-            score_store(loaded, store.select([5]), device).score[:, 0], together[:, 5], atol=1e-5
-        )
+        np.testing.assert_allclose(together, naive_scores(loaded, store), atol=2e-3)
+        alone = score_store(loaded, store.select([3]), device).score
+        np.testing.assert_allclose(alone[:, 0], together[:, 3], atol=1e-5)
+
+
+def test_the_validation_scores_are_those_of_the_best_epoch(fitted, stores):
+    noise = Target(column="language", positive=("French",))
+    plan = job([stores["val"]], [replace(ATTENTION, rates=Rates(0.05, 0.05, 0, 0), target=noise)], epochs=6)
+    [trained] = train(replace(plan, val=[stores["train"]]))
+    assert trained.best_epoch < 6
+    probe = replace(fitted[0], aggregator=ATTENTION.aggregator, features=FEATURES, **trained.weights._asdict())
+    np.testing.assert_allclose(trained.val_scores, naive_scores([probe], stores["train"])[0], atol=2e-2)
+
+
+def test_prompts_only_scoring_ends_at_the_prompt(fitted, mixed):
+    store = mixed[0]
+    expected = naive_scores(fitted, store, prompts_only=True)
+    assert np.abs(expected - naive_scores(fitted, store)).max() > 0.1
+    np.testing.assert_allclose(score_store(fitted, store, "cpu", prompts_only=True).score, expected, atol=2e-3)
+    guard = replace(fitted[0], calibration={"threshold": 0.0, "prompts_only": True})
+    scores = score_store([guard, fitted[0]], store, "cpu").score
+    np.testing.assert_allclose(scores, [expected[0], naive_scores(fitted[:1], store)[0]], atol=2e-3)
+
+
+def test_token_scores_and_traces_skip_the_roles_that_a_probe_skips(fitted, mixed, small_windows):
+    store = mixed[2]
+    swim = next(probe for probe in fitted if probe.aggregator.name == "swim")
+    loaded = [on_layers(swim, (1,)), replace(swim, features=replace(swim.features, roles=("user",)))]
+    acts = torch.cat([exchange.activations("attn") for exchange in store])
+    expected = np.stack([acts[:, p.features.layers].flatten(1) @ p.weight.flatten() + p.bias for p in loaded])
+    expected[1, [role != "user" for exchange in store for role in exchange.roles]] = np.nan
+    np.testing.assert_allclose(score_tokens(loaded, store, "cpu"), expected, atol=2e-3)
+    traces = trace_store(loaded, store, "cpu")
+    np.testing.assert_allclose([np.concatenate([trace.logit for trace in own]) for own in traces], expected, atol=2e-3)
+    peaks = [[np.nanmax(trace.running) for trace in own] for own in traces]
+    np.testing.assert_allclose(peaks, score_store(loaded, store, "cpu").score, atol=1e-5)
+
+
+def test_a_narrow_store_scores_the_probes_that_it_holds_and_refuses_others(fitted, mixed, narrow):
+    [trained] = train(job(narrow[:1], [ATTENTION]))
+    probe = replace(fitted[0], aggregator=ATTENTION.aggregator, features=FEATURES, **trained.weights._asdict())
+    for store, full in zip(narrow, mixed, strict=False):
+        scores = score_store([probe], store, "cpu").score
+        np.testing.assert_allclose(scores, naive_scores([probe], store), atol=2e-3)
+        np.testing.assert_allclose(scores, naive_scores([probe], full), atol=0.02)
+    with pytest.raises(UserError, match=r"keeps 6 directions.*without --rank"):
+        score_store(fitted, narrow[0], "cpu")
+    [wider] = train(job(narrow[1:], [ATTENTION]))
+    with pytest.raises(UserError, match="with --rank 10"):
+        score_tokens([replace(probe, rank=10, **wider.weights._asdict())], narrow[0], "cpu")

@@ -1,213 +1,140 @@
 """Probes side by side as the columns of one matrix, so that they share each read and each product.
 
-Shapes: C columns, L planes, H hidden, P probes, V values of a token, E exchanges, T tokens.
+Shapes: C columns of all probes, K columns of the product, L planes, W values of a plane in the store, P probes,
+V values of a token, E exchanges, T tokens. G is L for probes on one layer each, and otherwise 1.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from actcache import Store
-from actcache.encodings import Statistics
-from actcache.support import cut_batches
-from probes.aggregators import Aggregator, Padding
+from probes.aggregators import Aggregator
+from probes.bank.batches import Batch, Batches
+from probes.bank.conversion import Conversion
 from probes.bank.fastest import fastest_product
-from probes.bank.feed import Feed, to_device
+from probes.bank.feed import Feed, Loaded
 from probes.bank.products import Product
-from probes.bank.schedule import Block, Dataset
-
-# Padded tokens that cost as much as aggregating one more batch.
-BATCH_OVERHEAD = {"cpu": 4096, "cuda": 1 << 20, "mps": 1 << 16}
-MEASURE_EXCHANGES = 1024
+from probes.bank.space import Space
+from probes.bank.weights import AllLayers, OwnLayer, Weights
 
 
-class Weights(NamedTuple):
-    weight: Tensor  # [C, L, H]
-    bias: Tensor  # [C]
-    head: Tensor
+class Entry(NamedTuple):
+    """One probe of a bank."""
+
+    aggregator: Aggregator
+    weights: Weights
+    layer: int | None = None  # the only one that it reads
+
+
+class Extent(NamedTuple):
+    """Where some neighbouring probes lie in a bank."""
+
+    probes: slice
+    columns: slice
+    head: slice
+
+    def of(self, whole: Weights) -> Weights:
+        """Their views of tensors that are shaped like the bank's weights."""
+        return Weights(whole.weight[self.columns], whole.bias[self.columns], whole.head[self.head])
 
 
 class Group(NamedTuple):
     """Neighbouring probes with one aggregator, which handles them in one call."""
 
     aggregator: Aggregator
-    probes: slice
-    columns: slice
-    head: slice
-
-
-class Batch(NamedTuple):
-    """Exchanges of like length."""
-
-    rows: np.ndarray
-    tokens: slice  # of the block
-    padding: Padding
-    places_T: Tensor  # of each token in the flattened [E, T]
-
-    def pad(self, values_PVT: Tensor) -> Tensor:
-        shape = len(self.rows), len(self.padding.positions_T)
-        padded = values_PVT.new_zeros(*values_PVT.shape[:2], shape[0] * shape[1])
-        return padded.index_copy_(2, self.places_T, values_PVT[..., self.tokens]).unflatten(2, shape)
+    extent: Extent
 
 
 class Fold(NamedTuple):
-    """The weights as they apply to one store's codes: features = offset + gain * scale * code."""
+    """The bank's present weights, as they apply to one store's codes."""
 
     product: Product
-    bias_C: Tensor
+    bias_C1: Tensor
 
 
-# Takes a group, its padded values and their padding. Gives [P, E, ...].
-Measure = Callable[[Group, Tensor, Padding], Tensor]
+# Takes a group and its padded values [P, V, E, T] in one batch. Gives [P, E, ...].
+Measure = Callable[[Group, Tensor, Batch], Tensor]
+
+
+def conversions_for(space: Space, feed: Feed) -> dict[str, Conversion]:
+    """For each of the feed's stores, the map from unpacked codes times their scales to the space."""
+    conversions = {}
+    for location, coding in feed.codings.items():
+        conversion = space.conversion(coding.frame, feed.device)
+        conversions[location] = conversion._replace(gain=conversion.gain * coding.encoding.unit)
+    return conversions
 
 
 class Bank:
-    """`scaling` standardises activations into the features that the weights apply to; None leaves them raw."""
+    """Either all its probes read all layers, or each reads one. Probes with equal aggregators should be neighbours."""
 
     def __init__(
-        self,
-        aggregators: Sequence[Aggregator],
-        weights: Sequence[Weights],
-        feed: Feed,
-        scaling: Statistics | None = None,
+        self, entries: Sequence[Entry], space: Space, feed: Feed, conversions: Mapping[str, Conversion]
     ) -> None:
-        self.feed, self.device, self.size = feed, feed.device, len(aggregators)
-        self.weights = Weights(*(torch.cat(tensors).to(self.device) for tensors in zip(*weights, strict=True)))
-        self.scaling = scaling
-        self._column_ends = np.cumsum([0, *(len(probe.bias) for probe in weights)]).tolist()
-        self._head_ends = np.cumsum([0, *(len(probe.head) for probe in weights)]).tolist()
-        self.groups, first = list[Group](), 0
-        for aggregator, members in groupby(aggregators):
-            probes = slice(first, first := first + len(list(members)))
-            self.groups.append(Group(aggregator, probes, *self._extent(probes)))
-        self._affines: dict[str, tuple[Tensor, Tensor]] = {}
+        self.feed = feed
+        self.conversions = conversions
+        self.weights = Weights.joined([entry.weights for entry in entries], feed.device)
+        self.needs_roles = any(entry.aggregator.needs_roles for entry in entries)
+        self._column_ends = [0, *accumulate(len(entry.weights.bias) for entry in entries)]
+        self._head_ends = [0, *accumulate(len(entry.weights.head) for entry in entries)]
+        self.aggregators = [entry.aggregator for entry in entries]
+        self.groups = [Group(entries[run.probes.start].aggregator, run) for run in self.extents(self.aggregators)]
+        self.layout = AllLayers()
+        if entries[0].layer is not None:
+            features = space.features
+            layers = [features.layers.index(entry.layer) for entry in entries for _ in range(len(entry.weights.bias))]
+            self.layout = OwnLayer(layers, len(features.layers), len(features.sites), feed.device)
 
-    def _extent(self, probes: slice) -> tuple[slice, slice]:
-        columns, head = (slice(ends[probes.start], ends[probes.stop]) for ends in (self._column_ends, self._head_ends))
-        return columns, head
+    def extents(self, keys: Sequence[object]) -> Iterator[Extent]:
+        """Given a key for each probe, the runs of neighbours whose keys are equal."""
+        first = 0
+        for _, run in groupby(keys):
+            stop = first + len(list(run))
+            yield Extent(
+                probes=slice(first, stop),
+                columns=slice(self._column_ends[first], self._column_ends[stop]),
+                head=slice(self._head_ends[first], self._head_ends[stop]),
+            )
+            first = stop
 
-    def views(self, whole: Weights) -> list[Weights]:
-        """Each probe's share of tensors shaped like the bank's weights."""
-        extents = (self._extent(slice(probe, probe + 1)) for probe in range(self.size))
-        return [Weights(whole.weight[columns], whole.bias[columns], whole.head[head]) for columns, head in extents]
+    def fold(self, location: str) -> Fold:
+        conversion = self.conversions[location]
+        encoding = self.feed.codings[location].encoding
+        weights_KLF = self.layout.spread_weights(self.weights.weight)
+        product_type = fastest_product(encoding, self.feed.device)
+        product = product_type(conversion.fold(weights_KLF), encoding, self.layout.by_plane)
+        shift_C1 = self.layout.gather_logits(conversion.shift(weights_KLF)[..., None])
+        return Fold(product, shift_C1 + self.weights.bias[:, None])
 
-    def _affine(self, store: Store) -> tuple[Tensor, Tensor]:
-        if (location := store.files.location) not in self._affines:
-            offset_LH, gain_LH = self.feed.features.affine(store)
-            if self.scaling:
-                offset_LH, gain_LH = (
-                    (offset_LH - self.scaling.mean) / self.scaling.deviation,
-                    gain_LH / self.scaling.deviation,
-                )
-            self._affines[location] = offset_LH.to(self.device), (gain_LH * store.encoding.unit).to(self.device)
-        return self._affines[location]
+    def logits(self, loaded: Loaded, fold: Fold) -> Tensor:
+        """[C, T]."""
+        pieces = [fold.product.forward(tile) for tile in loaded.tiles()]
+        logits_GKT = torch.cat(pieces, 2) if len(pieces) > 1 else pieces[0]
+        return self.layout.gather_logits(logits_GKT) + fold.bias_C1
 
-    def _folds(self, blocks: Sequence[Block]) -> dict[str, Fold]:
-        folds, (weight_CLH, bias_C, _) = {}, self.weights
-        for location, store in {block.store.files.location: block.store for block in blocks}.items():
-            offset_LH, gain_LH = self._affine(store)
-            product = fastest_product(store.encoding, self.device)(weight_CLH * gain_LH, store.encoding)
-            folds[location] = Fold(product, bias_C + (weight_CLH * offset_LH).sum(2).sum(1))
-        return folds
+    def values(self, logits_CT: Tensor, head_N: Tensor) -> list[Tensor]:
+        """For each group, what its aggregator needs of each token, [P, V, T]."""
+        logits_of_groups = logits_CT.split([_size(group.extent.columns) for group in self.groups])
+        values = []
+        for (aggregator, extent), own_CT in zip(self.groups, logits_of_groups, strict=True):
+            probes = _size(extent.probes)
+            head_PN = head_N[extent.head].view(probes, _size(extent.head) // probes)
+            values.append(aggregator.values(own_CT.unflatten(0, (probes, -1)), head_PN))
+        return values
 
-    def _logits(self, block: Block, positions: np.ndarray, fold: Fold) -> Tensor:
-        pieces = [fold.product.forward(tile) for _, tile in self.feed.tiles(block, positions)]
-        return (torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]).add_(fold.bias_C[:, None])
+    def measure(self, values: Sequence[Tensor], batches: Batches, measure: Measure) -> Iterator[Tensor]:
+        """For each batch, `measure` of every probe, [P, E, ...]. All groups' values are padded in one call."""
+        flat = [values_PVT.flatten(0, 1) for values_PVT in values]
+        for batch, padded_NET in zip(batches.batches, batches.pad(torch.cat(flat)), strict=True):
+            shares = padded_NET.split([len(values_NT) for values_NT in flat])
+            measured = []
+            for group, values_PVT, own_NET in zip(self.groups, values, shares, strict=True):
+                measured.append(measure(group, own_NET.unflatten(0, values_PVT.shape[:2]), batch))
+            yield torch.cat(measured)
 
-    def _batches(self, dataset: Dataset, block: Block, step: int | None = None) -> list[Batch]:
-        batches, first = [], 0
-        for run in cut_batches(dataset.lengths[block.rows], 1 << 30, BATCH_OVERHEAD[self.device.type]):
-            lengths = dataset.lengths[block.rows[run]]
-            places = np.flatnonzero(np.arange(lengths[0]) < lengths[:, None])
-            keys_E = None if step is None else to_device(step * len(dataset) + block.rows[run], self.device)
-            padding = Padding.of(to_device(lengths, self.device), int(lengths[0]), keys_E)
-            tokens = slice(first, first := first + len(places))
-            batches.append(Batch(block.rows[run], tokens, padding, to_device(places, self.device)))
-        return batches
 
-    @staticmethod
-    def _values(group: Group, logits_CT: Tensor, head_N: Tensor) -> Tensor:
-        probes = group.probes.stop - group.probes.start
-        return group.aggregator.values(logits_CT.unflatten(0, (probes, -1)), head_N.view(probes, len(head_N) // probes))
-
-    def gradients(self, dataset: Dataset, blocks: Sequence[Block], step: int) -> tuple[Weights, Tensor]:
-        """The gradient of each probe's loss, summed over the blocks' exchanges, and that sum [P]."""
-        total = Weights(*map(torch.zeros_like, self.weights))
-        losses_P, folds = self.weights.bias.new_zeros(self.size), self._folds(blocks)
-        sums = {location: (torch.zeros_like(total.weight), torch.zeros_like(total.bias)) for location in folds}
-        for block in blocks:
-            fold, positions = folds[location := block.store.files.location], dataset.positions(block)
-            batches, logits_CT = self._batches(dataset, block, step), self._logits(block, positions, fold)
-            gradients_CT = self._differentiate(dataset, batches, logits_CT, total.head, losses_P)
-            codes_CLH, bias_C = sums[location]
-            bias_C += gradients_CT.sum(1)
-            for tokens, tile in self.feed.tiles(block, positions):
-                for columns, sparse in self._column_runs():
-                    some_CT, touched = gradients_CT[columns, tokens], tile
-                    if sparse:
-                        needed_T = some_CT.ne(0).any(0).nonzero()[:, 0]
-                        some_CT, touched = some_CT[:, needed_T], tile.take(needed_T)
-                    fold.product.backward(touched, some_CT, codes_CLH[columns])
-        for location, (codes_CLH, bias_C) in sums.items():
-            offset_LH, gain_LH = self._affines[location]
-            total.weight.addcmul_(codes_CLH, gain_LH).addcmul_(bias_C[:, None, None], offset_LH)
-            total.bias.add_(bias_C)
-        return total, losses_P
-
-    def _column_runs(self) -> Iterator[tuple[slice, bool]]:
-        # Finding the touched tokens would make a GPU's host wait, which costs more than multiplying zeros.
-        for sparse, run in groupby(self.groups, lambda group: group.aggregator.sparse and self.device.type == "cpu"):
-            groups = list(run)
-            yield slice(groups[0].columns.start, groups[-1].columns.stop), sparse
-
-    @torch.enable_grad()
-    def _differentiate(
-        self, dataset: Dataset, batches: list[Batch], logits_CT: Tensor, head_total_N: Tensor, losses_P: Tensor
-    ) -> Tensor:
-        """Replaces the logits with the gradient of the loss with respect to them."""
-        labels = [to_device(dataset.labels[batch.rows].astype(np.float32), self.device) for batch in batches]
-        for group in self.groups:
-            inputs = [
-                tensor.detach().requires_grad_() for tensor in (logits_CT[group.columns], self.weights.head[group.head])
-            ]
-            values_PVT = self._values(group, *inputs)
-            losses = [
-                group.aggregator.loss(batch.pad(values_PVT), batch.padding, labels_E)
-                for batch, labels_E in zip(batches, labels, strict=True)
-            ]
-            loss_P = torch.cat(losses, 1).sum(1)
-            gradients_CT, head_N = torch.autograd.grad(loss_P.sum(), inputs, materialize_grads=True)
-            logits_CT[group.columns] = gradients_CT
-            head_total_N[group.head] += head_N
-            losses_P[group.probes] += loss_P.detach()
-        return logits_CT
-
-    def measure(
-        self, dataset: Dataset, measure: Measure, advance: Callable[[int], object] = int
-    ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """One pass in the stores' order: batches of rows, each with `measure` of every probe, [P, E, ...]."""
-        blocks = [block for step in self.feed.begin(dataset, MEASURE_EXCHANGES) for block in step.blocks]
-        folds = self._folds(blocks)
-        for block in blocks:
-            logits_CT = self._logits(block, dataset.positions(block), folds[block.store.files.location])
-            values = [
-                self._values(group, logits_CT[group.columns], self.weights.head[group.head]) for group in self.groups
-            ]
-            for batch in self._batches(dataset, block):
-                pairs = zip(self.groups, values, strict=True)
-                yield (
-                    batch.rows,
-                    torch.cat([measure(group, batch.pad(ragged), batch.padding) for group, ragged in pairs]),
-                )
-            advance(logits_CT.shape[1])
-
-    def table(self, dataset: Dataset, measure: Measure, *shape: int, advance: Callable[[int], object] = int) -> Tensor:
-        """`measure` of the whole dataset, [P, exchanges, *shape], with zeros for the rows of other ranks."""
-        table = self.weights.bias.new_zeros(self.size, len(dataset), *shape)
-        for rows, measured in self.measure(dataset, measure, advance):
-            table.index_copy_(1, to_device(rows, self.device), measured)
-        return table
+def _size(extent: slice) -> int:
+    return extent.stop - extent.start

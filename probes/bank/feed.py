@@ -1,8 +1,12 @@
-"""Brings chunks to the device, still packed, a pool ahead of their use. Shapes: L planes, T tokens, B stored width."""
+"""Holds chunks on the device, still quantised, and says where a block's tokens lie among them.
 
-import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+Shapes: L planes, T tokens, B stored width, N rows of B in the feed's memory.
+"""
+
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple, Self
 
@@ -10,14 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actcache import Store, UserError
-from actcache.storage import Folder
+from actcache import UserError
+from actcache.encodings import Frame
+from actcache.storage import Chunk, ChunkReader
 from actcache.support import size_text
-from probes.bank.reads import Reads
-from probes.bank.schedule import Block, Chunk, Dataset, Pool, Step
+from probes.bank.budget import BLOCK_TOKENS, Budget, window_bytes
+from probes.bank.corpus import Corpus
+from probes.bank.schedule import Block, Schedule
 
-REMOTE_THREADS = 32
-BLOCK_TOKENS = {"cpu": 1 << 14, "cuda": 1 << 17, "mps": 1 << 14}
+Slots = dict[Chunk, int]  # where each chunk is in the feed's memory
 
 
 class Tile(NamedTuple):
@@ -31,156 +36,152 @@ class Tile(NamedTuple):
     def take(self, tokens: slice | Tensor) -> "Tile":
         return Tile(self.codes_NB, self.rows_T[tokens], self.stride, self.scales_LT[:, tokens])
 
-    def plane(self, index: int) -> Tensor:
-        return self.codes_NB[index * self.stride :].index_select(0, self.rows_T)
+    def of_planes(self, planes: slice) -> "Tile":
+        return Tile(self.codes_NB[planes.start * self.stride :], self.rows_T, self.stride, self.scales_LT[planes])
+
+    def codes(self) -> Tensor:
+        """A copy of the tile's codes, [L, T, B]."""
+        planes = len(self.scales_LT)
+        rows_T = self.rows_T
+        if planes > 1:
+            first_rows_L = torch.arange(0, planes * self.stride, self.stride, device=rows_T.device)
+            rows_T = (first_rows_L[:, None] + rows_T).flatten()
+        return self.codes_NB.index_select(0, rows_T).unflatten(0, (planes, -1))
+
+
+class Loaded(NamedTuple):
+    """A block whose codes can be read, as often as needed, until the feed is asked for the next block."""
+
+    block: Block
+    tokens: np.ndarray  # of the corpus
+    # The tokens in order. There is one tile, unless an exchange exceeds the window; then each lasts until the next.
+    tiles: Callable[[], Iterator[Tile]]
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Without waiting for the device."""
+    """A copy that does not wait for the device."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class Feed:
-    """A fixed number of slots, each for one chunk. Pools stream through some; any others keep their chunk."""
+    """A fixed number of slots, each for one chunk. Blocks pass through a window of them; any others keep their chunk.
+
+    `chunks` is how many different chunks will be asked for. `narrow_to` is the reader's.
+    """
 
     def __init__(
         self,
-        datasets: Sequence[Dataset],
+        schedules: Sequence[Schedule],
+        chunks: int,
         device: torch.device,
-        memory: int = 0,
-        disk_cache: int = 0,
-        rank: int = 0,
-        ranks: int = 1,
+        budget: Budget,
+        narrow_to: Frame | None = None,
     ) -> None:
-        self.device, self.features, self.rank, self.ranks = device, datasets[0].features, rank, ranks
-        self.stores = {store.files.location: store for dataset in datasets for store in dataset.stores}
-        self.planes, self.slot_tokens = len(self.features.planes), max(s.chunk_tokens for s in self.stores.values())
-        row_bytes = max(store.hidden * store.encoding.bits // 8 for store in self.stores.values())
-        slot_bytes = self.planes * self.slot_tokens * row_bytes
-        chunks = len({chunk for data in datasets for chunk in data.chunks(np.flatnonzero(self._mine(data)))})
-        streamed = (1 if device.type == "cpu" else 2) * max(dataset.pool_chunks for dataset in datasets)
-        slots = max(1, min(chunks, max(streamed, memory // slot_bytes)))
-        self.resident = chunks * slot_bytes <= memory
-        self._room_to_keep = chunks if self.resident else max(0, slots - streamed)
+        self.device = device
+        features = schedules[0].corpus.features
+        stores = [store for schedule in schedules for store in schedule.corpus.stores]
+        self._resources = ExitStack()
+        reader = ChunkReader(stores, features.sites, features.layers, device, budget.copies(), narrow_to)
+        self._reader = self._resources.enter_context(reader)
+        self.codings = reader.codings
+        codings = self.codings.values()
+        # A slot holds whole rows of any store, so that one number finds a row in all of the memory.
+        row_bytes = math.lcm(*(coding.row_bytes for coding in codings))
+        slot_bytes = row_bytes * math.ceil(max(coding.sizes[0] for coding in codings) / row_bytes)
+        slot_tokens = max(coding.tokens for coding in codings)
+        pool_chunks = max(schedule.pool_chunks for schedule in schedules)
+        enough = BLOCK_TOKENS[device.type] // slot_tokens + pool_chunks
+        self.window = max(pool_chunks, min(enough, window_bytes(device) // slot_bytes))
+        slots = max(1, min(chunks, max(self.window, budget.device // slot_bytes)))
+        self._slots_to_keep = slots if slots >= chunks else slots - self.window
+        self._kept: Slots = {}
         try:
             self._codes = torch.empty(slots, slot_bytes, dtype=torch.uint8, device=device)
+            self._scales = torch.empty(slots, slot_tokens, len(features.planes), device=device)
         except RuntimeError as error:
             raise UserError(
                 f"{device} has no room for {size_text(slots * slot_bytes)} of codes. "
                 "Lower --memory, or use fewer --layers."
             ) from error
-        self._scales_NTL = torch.empty(slots, self.slot_tokens, self.planes, dtype=torch.float32, device=device)
-        self._free, self._slots, self._kept = list(reversed(range(slots))), dict[Chunk, int](), set[Chunk]()
-        remote = not all(isinstance(store.files, Folder) for store in self.stores.values())
-        self._threads = ThreadPoolExecutor(REMOTE_THREADS if remote else min(32, max(2, os.cpu_count() or 1)))
-        self._reads = Reads(self._threads, disk_cache)
-        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._visits: Iterator[Pool] = iter(())
-        self._current: Pool | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        self._reads.close()
+        self._resources.close()
+        del self._codes, self._scales
 
-    def _mine(self, dataset: Dataset) -> np.ndarray:
-        return (dataset.part + dataset.store_of) % self.ranks == self.rank
-
-    def begin(
-        self, dataset: Dataset, size: int, random: np.random.Generator | None = None, reads: int = 1
-    ) -> list[Step]:
-        """Plan a pass, and start reading. The caller must ask for `tiles` of each block in turn, `reads` times."""
-        steps = dataset.steps(size, random, self._mine(dataset), self.resident, BLOCK_TOKENS[self.device.type])
-        visits = (pool for step in steps for block in step.blocks for pool in block.pools * reads)
-        self._visits, self._current = self._visit([next(run) for _, run in groupby(visits, id)]), None
-        return steps
-
-    def tiles(self, block: Block, positions: np.ndarray) -> Iterator[tuple[slice, Tile]]:
-        """The block's tokens, pool by pool, each with its place among them. A tile is valid until the next."""
-        store, first = block.store, 0
-        chunks, offsets = np.divmod(positions, store.chunk_tokens)
-        codes_NB = self._codes.view(store.encoding.dtype).view(-1, store.width)
-        for pool in block.pools:
-            if pool is not self._current:
-                self._current = next(self._visits)
-            last = len(chunks) if pool is block.pools[-1] else int(np.searchsorted(chunks, pool[-1][1], "right"))
-            if last == first:
+    def stream(self, corpus: Corpus, blocks: Sequence[Block]) -> Generator[Loaded, None, None]:
+        """The blocks in turn, while the chunks of later ones are being read."""
+        for fits, run in groupby(blocks, key=lambda block: len(block.chunks) <= self.window):
+            if fits:
+                yield from self._stream_fitting(corpus, list(run))
                 continue
-            changes = first + np.flatnonzero(np.diff(chunks[first:last], prepend=-1))
-            slots = [self._slots[store.files.location, chunk] for chunk in chunks[changes].tolist()]
-            strides = np.array([[len(codes_NB) // len(self._codes)], [self.slot_tokens]])
-            places = strides * np.repeat(slots, np.diff(changes, append=last)) + offsets[first:last]
-            rows_T, scale_rows_T = to_device(places, self.device)
-            scales_LT = self._scales_NTL.flatten(0, 1).index_select(0, scale_rows_T).T.contiguous()
-            yield slice(first, last), Tile(codes_NB, rows_T, store.chunk_tokens, scales_LT)
-            first = last
+            for block in run:
+                tokens = corpus.tokens(block.rows)
+                yield Loaded(block, tokens, partial(self._tiles_in_turn, block, corpus.positions(block.rows, tokens)))
 
-    def _visit(self, pools: list[Pool]) -> Iterator[Pool]:
-        """A GPU gets the next pool while it works. On a CPU, decompressing would stall torch's threads at their
-        barriers, so there the next pool's files are only fetched meanwhile."""
-        loading = self._load(pools[0], ())
-        for pool, following in zip(pools, [*pools[1:], ()], strict=True):
-            for future in loading:
-                future.result()
-            if self._copy_stream:
-                torch.cuda.current_stream(self.device).wait_stream(self._copy_stream)
-            if self.device.type == "cpu":
-                self._fetch(following)
-                yield pool
-                loading = self._load(following, ())
-            else:
-                loading = self._load(following, pool)
-                yield pool
+    def _stream_fitting(self, corpus: Corpus, blocks: list[Block]) -> Iterator[Loaded]:
+        with closing(self._hold([block.chunks for block in blocks])) as held:
+            for block, slots in zip(blocks, held, strict=True):
+                tokens = corpus.tokens(block.rows)
+                tile = self._tile(block.location, corpus.positions(block.rows, tokens), slots)
+                yield Loaded(block, tokens, [tile].__iter__)
 
-    def _fetch(self, pool: Pool) -> None:
-        for location, chunk in (chunk for chunk in pool if chunk not in self._slots):
-            store = self.stores[location]
-            for site in self.features.sites:
-                for key in store.chunk_keys(site, chunk, self.features.layers):
-                    self._reads.start(store.files, key)
+    def _tiles_in_turn(self, block: Block, positions: np.ndarray) -> Iterator[Tile]:
+        """Read one long exchange a window at a time."""
+        numbers = positions // self.codings[block.location].tokens
+        chunks = [Chunk(block.location, number) for number in np.unique(numbers).tolist()]
+        windows = [chunks[first : first + self.window] for first in range(0, len(chunks), self.window)]
+        with closing(self._hold(windows)) as held:
+            for window, slots in zip(windows, held, strict=True):
+                inside = (numbers >= window[0].number) & (numbers <= window[-1].number)
+                yield self._tile(block.location, positions[inside], slots)
 
-    def _load(self, pool: Pool, in_use: Pool) -> list[Future]:
-        for chunk in self._slots.keys() - self._kept - {*pool, *in_use}:
-            self._free.append(self._slots.pop(chunk))
-        if self._copy_stream:  # the freed slots may still be in use there
-            self._copy_stream.wait_stream(torch.cuda.current_stream(self.device))
-        reads = []
-        for chunk in pool:
-            if chunk not in self._slots:
-                slot = self._slots[chunk] = self._free.pop()
-                if len(self._kept) < self._room_to_keep:
-                    self._kept.add(chunk)
-                store = self.stores[chunk[0]]
-                codes_LTB = self._codes[slot].view(store.encoding.dtype).view(-1, store.chunk_tokens, store.width)
-                reads.append(self._threads.submit(self._read_scales, store, chunk[1], self._scales_NTL[slot]))
-                for plane, codes_TB in zip(self.features.planes, codes_LTB, strict=False):
-                    reads.append(self._threads.submit(self._read_codes, store, chunk[1], *plane, codes_TB))
-        return reads
+    def _hold(self, needs: Sequence[Sequence[Chunk]]) -> Generator[Slots, None, None]:
+        """Have each list of chunks in memory in turn."""
+        arrivals, to_keep = self._plan_arrivals(needs)
+        to_read = [chunk for chunks in arrivals for chunk in chunks]
+        passing: Slots = {}
+        with closing(self._reader.read(to_read, needed_again=set(to_read) - to_keep)) as arriving:
+            for need, chunks in zip(needs, arrivals, strict=True):
+                passing = {chunk: passing[chunk] for chunk in need if chunk in passing}
+                free = sorted(set(range(self._slots_to_keep, len(self._codes))).difference(passing.values()))
+                for chunk in chunks:
+                    codes = next(arriving)
+                    slot = len(self._kept) if chunk in to_keep else free.pop()
+                    self._codes[slot, : codes.codes_LTB.nbytes].copy_(codes.codes_LTB.view(torch.uint8).flatten())
+                    self._scales[slot, : len(codes.scales_TL)].copy_(codes.scales_TL)
+                    (self._kept if chunk in to_keep else passing)[chunk] = slot
+                yield {chunk: passing[chunk] if chunk in passing else self._kept[chunk] for chunk in need}
 
-    def _read_codes(self, store: Store, chunk: int, site: str, layer: int, target_TB: Tensor) -> None:
-        staged_TB = target_TB if target_TB.is_cpu else self._staging(target_TB)
-        store.read_codes(site, chunk, layer, staged_TB, self._reads)
-        if staged_TB is not target_TB:
-            self._send(staged_TB, target_TB)
+    def _plan_arrivals(self, needs: Sequence[Sequence[Chunk]]) -> tuple[list[list[Chunk]], set[Chunk]]:
+        """What must be read for each list of chunks, and which of those chunks get a slot for good."""
+        arrivals = []
+        to_keep: set[Chunk] = set()
+        previous: set[Chunk] = set()
+        for need in needs:
+            missing = [chunk for chunk in need if not (chunk in self._kept or chunk in to_keep or chunk in previous)]
+            room = self._slots_to_keep - len(self._kept) - len(to_keep)
+            to_keep.update(missing[:room])
+            arrivals.append(missing)
+            previous = set(need)
+        return arrivals, to_keep
 
-    def _read_scales(self, store: Store, chunk: int, target_TL: Tensor) -> None:
-        columns = [store.layers.index(layer) for layer in self.features.layers]
-        scales = [store.read_scales(site, chunk, self._reads).numpy()[:, columns] for site in self.features.sites]
-        staged_TL = self._staging(target_TL := target_TL[: store.chunk_tokens])
-        np.concatenate(scales, 1, out=staged_TL.numpy())
-        self._send(staged_TL, target_TL)
-
-    def _staging(self, like: Tensor) -> Tensor:
-        return torch.empty(like.shape, dtype=like.dtype, pin_memory=bool(self._copy_stream))
-
-    def _send(self, staged: Tensor, target: Tensor) -> None:
-        if target.is_cpu:
-            np.copyto(target.numpy(), staged.numpy())  # torch would start a team of threads for each reader
-        elif self._copy_stream:
-            with torch.cuda.stream(self._copy_stream):
-                target.copy_(staged, non_blocking=True)
-        else:
-            target.copy_(staged)
+    def _tile(self, location: str, positions: np.ndarray, slots: Slots) -> Tile:
+        coding = self.codings[location]
+        own = {chunk.number: slot for chunk, slot in slots.items() if chunk.location == location}
+        slot_of_chunk = np.zeros(max(own) + 1, np.int64)
+        slot_of_chunk[list(own)] = list(own.values())
+        numbers, offsets = np.divmod(positions, coding.tokens)
+        rows_of_a_slot = np.array([[self._codes.shape[1] // coding.row_bytes], [self._scales.shape[1]]])
+        code_rows_T, scale_rows_T = to_device(slot_of_chunk[numbers] * rows_of_a_slot + offsets, self.device)
+        return Tile(
+            codes_NB=self._codes.view(coding.encoding.dtype).view(-1, coding.width),
+            rows_T=code_rows_T,
+            stride=coding.tokens,
+            scales_LT=self._scales.flatten(0, 1).index_select(0, scale_rows_T).T.contiguous(),
+        )

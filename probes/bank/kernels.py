@@ -2,18 +2,23 @@
 """The products on a CUDA GPU: each kernel gathers, unpacks and multiplies, so a code is read once and never written.
 
 Codes are exact in bfloat16. The other operand is split into two bfloat16 terms, which keeps 16 bits of it.
+Shapes are those of products.py.
 """
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from actcache.encodings import Encoding
 from probes.bank.feed import Tile
 from probes.bank.products import Product
 
-PARTIAL_VALUES = 1 << 28  # bounds the forward pass's per-plane logits
+# Bounds the logits of all planes, and keeps a launch of `_split` over all planes within CUDA's largest grid.
+PARTIAL_VALUES = 250_000_000
+BLOCKS = {"T": 128, "C": 32, "B": 64}  # tokens, columns and stored elements that one program takes at a time
+LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
 @triton.jit
@@ -92,50 +97,72 @@ def _split(gradients, scales, terms, tokens, COLUMNS: tl.constexpr, T: tl.conste
 
 
 class FusedProduct(Product):
-    forward_blocks = {"T": 128, "C": 32, "B": 64, "num_warps": 4, "num_stages": 3}  # noqa: RUF012
-    backward_blocks = {"T": 128, "C": 32, "B": 64, "num_warps": 4, "num_stages": 3}  # noqa: RUF012
+    """A kernel is compiled for each number of columns, so zero columns round that number up to a whole block.
 
-    def __init__(self, weights_CLH: Tensor, encoding: Encoding) -> None:
-        super().__init__(weights_CLH, encoding)
-        exact_LCH = weights_CLH.transpose(0, 1)
-        high_LCH = exact_LCH.bfloat16()
-        self.terms_LC2H = torch.stack([high_LCH, (exact_LCH - high_LCH).bfloat16()], 2).contiguous()
+    A bank that shrinks as its probes stop thus seldom waits for the compiler.
+    """
 
-    def _pieces(self, tile: Tile) -> list[tuple[slice, Tile]]:
-        step = max(1024, PARTIAL_VALUES // (len(tile.scales_LT) * max(32, len(self.weights_CLH))))
-        slices = [slice(first, first + step) for first in range(0, len(tile.rows_T), step)]
-        return [(tokens, tile.take(tokens)) for tokens in slices]
+    def __init__(self, weights_KLW: Tensor, encoding: Encoding, by_plane: bool = False) -> None:
+        super().__init__(weights_KLW, encoding, by_plane)
+        exact_LKW = _whole_blocks(weights_KLW.transpose(0, 1))
+        high_LKW = exact_LKW.bfloat16()
+        low_LKW = (exact_LKW - high_LKW).bfloat16()
+        self._terms_LK2W = torch.stack([high_LKW, low_LKW], 2).contiguous()
+        self._is_packed = int(encoding.bits == 4)
 
     def forward(self, tile: Tile) -> Tensor:
-        columns, blocks, logits = len(self.weights_CLH), self.forward_blocks, []
-        for _, (codes_NB, rows_T, stride, scales_LT) in self._pieces(tile):
-            planes, tokens = scales_LT.shape
-            logits_LCT = scales_LT.new_empty(planes, columns, tokens)
+        planes, columns = self._terms_LK2W.shape[:2]
+        logits = []
+        for tokens in _token_slices(tile, columns):
+            codes_NB, rows_T, stride, scales_LT = tile.take(tokens)
+            count = len(rows_T)
+            logits_LKT = scales_LT.new_empty(planes, columns, count)
+            grid = (columns // BLOCKS["C"], triton.cdiv(count, BLOCKS["T"]), planes)
             with torch.cuda.device(codes_NB.device):
-                _forward[triton.cdiv(columns, blocks["C"]), triton.cdiv(tokens, blocks["T"]), planes](
-                    codes_NB, rows_T, scales_LT.contiguous(), self.terms_LC2H, logits_LCT, tokens, stride,
-                    columns, codes_NB.shape[1], int(self.encoding.bits == 4), **blocks,
+                _forward[grid](
+                    codes_NB, rows_T, scales_LT.contiguous(), self._terms_LK2W, logits_LKT, count, stride,
+                    COLUMNS=columns, WIDTH=codes_NB.shape[1], PACKED=self._is_packed, **BLOCKS, **LAUNCH,
                 )  # fmt: skip
-            logits.append(logits_LCT.sum(0))
-        return torch.cat(logits, 1)
+            logits.append(self.summed(logits_LKT[:, : len(self.weights_KLW)]))
+        return torch.cat(logits, 2) if len(logits) > 1 else logits[0]
 
-    def backward(self, tile: Tile, gradients_CT: Tensor, total_CLH: Tensor) -> None:
-        columns, blocks = len(gradients_CT), self.backward_blocks
-        groups = triton.cdiv(columns, blocks["C"])
-        for piece, (codes_NB, rows_T, stride, scales_LT) in self._pieces(tile):
-            (planes, tokens), width = scales_LT.shape, codes_NB.shape[1]
-            terms_LTD = scales_LT.new_empty(planes, tokens, groups * 2 * blocks["C"], dtype=torch.bfloat16)
+    def backward(self, tile: Tile, gradients_GKT: Tensor, total_KLW: Tensor) -> None:
+        """`total_KLW` changes only once every kernel has been launched."""
+        gradients_GKT = _whole_blocks(gradients_GKT)
+        columns = gradients_GKT.shape[1]
+        planes = len(tile.scales_LT)
+        sums_KLW = total_KLW.new_zeros(columns, *total_KLW.shape[1:])
+        for tokens in _token_slices(tile, columns):
+            codes_NB, rows_T, stride, scales_LT = tile.take(tokens)
+            width = codes_NB.shape[1]
+            grid = (columns // BLOCKS["C"], triton.cdiv(width, BLOCKS["B"]), planes)
             with torch.cuda.device(codes_NB.device):
-                _split[groups, triton.cdiv(tokens, 128), planes](
-                    gradients_CT[:, piece].contiguous(),
-                    scales_LT.contiguous(),
-                    terms_LTD,
-                    tokens,
-                    columns,
-                    128,
-                    blocks["C"],
-                )
-                _backward[groups, triton.cdiv(width, blocks["B"]), planes](
-                    codes_NB, rows_T, terms_LTD, total_CLH, tokens, stride,
-                    columns, planes, width, int(self.encoding.bits == 4), **blocks,
+                terms = self._split_terms(gradients_GKT[..., tokens], scales_LT)
+                _backward[grid](
+                    codes_NB, rows_T, terms, sums_KLW, len(rows_T), stride,
+                    COLUMNS=columns, PLANES=planes, WIDTH=width, PACKED=self._is_packed, **BLOCKS, **LAUNCH,
                 )  # fmt: skip
+        total_KLW += sums_KLW[: len(total_KLW)]
+
+    def _split_terms(self, gradients_GKT: Tensor, scales_LT: Tensor) -> Tensor:
+        """The two terms of each gradient times each scale, laid out as [L, T, K, 2]."""
+        gradients_KT = gradients_GKT.transpose(0, 1).flatten(1).contiguous()
+        scales_LT = scales_LT.contiguous()
+        if self.by_plane:  # the planes' tokens, one after another, pass for a single plane
+            scales_LT = scales_LT.view(1, -1)
+        columns = len(gradients_KT)
+        planes, count = scales_LT.shape
+        terms = scales_LT.new_empty(planes, count, 2 * columns, dtype=torch.bfloat16)
+        grid = (columns // BLOCKS["C"], triton.cdiv(count, BLOCKS["T"]), planes)
+        _split[grid](gradients_KT, scales_LT, terms, count, COLUMNS=columns, T=BLOCKS["T"], C=BLOCKS["C"])
+        return terms
+
+
+def _whole_blocks(tensor_LKN: Tensor) -> Tensor:
+    return functional.pad(tensor_LKN, (0, 0, 0, -tensor_LKN.shape[1] % BLOCKS["C"]))
+
+
+def _token_slices(tile: Tile, columns: int) -> list[slice]:
+    step = max(1024, PARTIAL_VALUES // (len(tile.scales_LT) * columns))
+    step -= step % BLOCKS["T"]  # a slice of `rows_T` stays aligned, which Triton would compile for anew
+    return [slice(first, first + step) for first in range(0, len(tile.rows_T), step)]

@@ -1,7 +1,11 @@
-"""The two matrix products that touch every code. Shapes: C columns, L planes, H hidden, T tokens.
+"""The two matrix products that touch every code.
 
 With x[t, l] = scale[l, t] * unpack(codes)[t, l], `forward` gives weights · x and `backward` adds gradients · x.
+Shapes: K columns, L planes, W values of a plane, T tokens. G is L where the planes are kept apart, and otherwise 1.
 """
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,86 +14,157 @@ from torch.nn import functional
 from actcache.encodings import Encoding
 from probes.bank.feed import Tile
 
-TILE_TOKENS = 4096  # one plane of these stays in a CPU's cache between unpacking and multiplying
+PIECE_TOKENS = 4096
+# Values in a temporary tensor: few enough for a CPU's cache, and on a GPU enough to be worth the launches.
+PIECE_VALUES = {"cpu": 1 << 22, "cuda": 1 << 26, "mps": 1 << 24}
+DENORMAL = 1e-30  # the tails of a softmax are smaller, and a CPU multiplies those a hundred times more slowly
 
 
-def _slices(tile: Tile) -> list[slice]:
-    return [slice(first, first + TILE_TOKENS) for first in range(0, len(tile.rows_T), TILE_TOKENS)]
+class Piece(NamedTuple):
+    planes: slice
+    tokens: slice
+    tile: Tile
+
+
+def _plane_slices(tile: Tile, values_of_a_token: int) -> list[slice]:
+    step = max(1, PIECE_VALUES[tile.rows_T.device.type] // (len(tile.rows_T) * values_of_a_token))
+    return [slice(first, first + step) for first in range(0, len(tile.scales_LT), step)]
 
 
 class Product:
-    """The plain way, in float32, for any device and encoding."""
+    """The plain way, in float32, for any device and encoding.
 
-    def __init__(self, weights_CLH: Tensor, encoding: Encoding) -> None:
-        self.weights_CLH, self.encoding = weights_CLH, encoding
+    With `by_plane`, each plane has its own logits and its own gradients, as if the matrix were block-diagonal.
+    """
+
+    def __init__(self, weights_KLW: Tensor, encoding: Encoding, by_plane: bool = False) -> None:
+        self.weights_KLW = weights_KLW
+        self.encoding = encoding
+        self.by_plane = by_plane
 
     def forward(self, tile: Tile) -> Tensor:
-        return torch.cat([self._forward(tile.take(tokens)) for tokens in _slices(tile)], 1)
+        """Logits [G, K, T]."""
+        columns, planes, _ = self.weights_KLW.shape
+        logits_GKT = tile.scales_LT.new_zeros(planes if self.by_plane else 1, columns, len(tile.rows_T))
+        for piece in self.pieces(tile):
+            logits_GKT[self._groups(piece), :, piece.tokens].add_(self.forward_piece(piece))
+        return logits_GKT
 
-    def backward(self, tile: Tile, gradients_CT: Tensor, total_CLH: Tensor) -> None:
-        for tokens in _slices(tile):
-            self._backward(tile.take(tokens), gradients_CT[:, tokens], total_CLH)
+    def backward(self, tile: Tile, gradients_GKT: Tensor, total_KLW: Tensor) -> None:
+        """Add the gradient of the weights to `total_KLW`. The two may have fewer columns than the weights."""
+        for piece in self.pieces(tile):
+            own_GKT = gradients_GKT[self._groups(piece), :, piece.tokens]
+            total_KLW[:, piece.planes].add_(self.backward_piece(piece, own_GKT))
 
-    def _forward(self, tile: Tile) -> Tensor:
+    def pieces(self, tile: Tile) -> Iterator[Piece]:
+        for first in range(0, len(tile.rows_T), PIECE_TOKENS):
+            tokens = slice(first, first + PIECE_TOKENS)
+            taken = tile.take(tokens)
+            for planes in _plane_slices(taken, self.values_of_a_token()):
+                yield Piece(planes, tokens, taken.of_planes(planes))
+
+    def values_of_a_token(self) -> int:
+        """In one plane of the largest tensor that a piece makes."""
+        columns, _, width = self.weights_KLW.shape
+        return max(columns, width)
+
+    def forward_piece(self, piece: Piece) -> Tensor:
+        """[G, K, T]."""
+        values_LTW = self.encoding.unpack(piece.tile.codes()).float()
         # With tokens as rows, BLAS is up to 1.7 times as fast.
-        logits_TC = tile.scales_LT.new_zeros(len(tile.rows_T), len(self.weights_CLH))
-        for plane, scales_T in enumerate(tile.scales_LT):
-            codes_TH = self.encoding.unpack(tile.plane(plane)).float()
-            logits_TC.addcmul_(codes_TH @ self.weights_CLH[:, plane].T, scales_T[:, None])
-        return logits_TC.T
+        logits_LTK = values_LTW @ self.weights_KLW[:, piece.planes].permute(1, 2, 0)
+        logits_LTK *= piece.tile.scales_LT[..., None]
+        return self.summed(logits_LTK).transpose(1, 2)
 
-    def _backward(self, tile: Tile, gradients_CT: Tensor, total_CLH: Tensor) -> None:
-        # Softmax tails are denormal, which a CPU multiplies a hundred times slower.
-        gradients_CT = functional.hardshrink(gradients_CT, 1e-30)
-        for plane, scales_T in enumerate(tile.scales_LT):
-            total_CLH[:, plane].addmm_(gradients_CT * scales_T, self.encoding.unpack(tile.plane(plane)).float())
+    def backward_piece(self, piece: Piece, gradients_GKT: Tensor) -> Tensor:
+        """[K, L, W]."""
+        values_LTW = self.encoding.unpack(piece.tile.codes()).float()
+        scaled_LKT = functional.hardshrink(gradients_GKT, DENORMAL) * piece.tile.scales_LT[:, None]
+        return (scaled_LKT @ values_LTW).transpose(0, 1)
+
+    def summed(self, of_planes: Tensor) -> Tensor:
+        """From L to G along the first axis."""
+        return of_planes if self.by_plane or len(of_planes) == 1 else of_planes.sum(0, keepdim=True)
+
+    def _groups(self, piece: Piece) -> slice:
+        return piece.planes if self.by_plane else slice(None)
 
 
-_LARGEST = 127 * 256
-
-
-def _digits(scaled_LCN: Tensor) -> Tensor:
-    """Numbers within ±`_LARGEST`, rounded and written as two signed base-256 digits: [L, 2C, N], high ones first."""
-    planes, columns, width = scaled_LCN.shape
-    whole_LCN = scaled_LCN.round_().to(torch.int16)
-    digits = whole_LCN.new_empty(planes, 2, columns, width, dtype=torch.int8)
-    digits[:, 1] = whole_LCN  # wraps round to the low byte
-    digits[:, 0] = whole_LCN.add_(128).bitwise_right_shift_(8)
-    return digits.flatten(1, 2)
+LARGEST = 127 * 256  # that two signed bytes can write
+TOKENS_MULTIPLE = 128  # oneDNN compiles a kernel for each new shape, so there should be few
 
 
 class IntegerProduct(Product):
-    """On the codes as they are, with the CPU's int8 instructions. The other operand keeps 16 bits."""
+    """On the codes as they are, with the CPU's int8 instructions. The other operand keeps 16 bits, as two digits.
 
-    def __init__(self, weights_CLH: Tensor, encoding: Encoding) -> None:
-        super().__init__(weights_CLH, encoding)
-        self.step_C1 = weights_CLH.flatten(1).abs().amax(1, keepdim=True).clamp(min=1e-25) / _LARGEST
-        self.digits_LDH = _digits((weights_CLH / self.step_C1[..., None]).transpose(0, 1))
+    Shapes: D is 2K, the high digits of all columns and then the low ones. torch has no batched integer product,
+    so that one call is made for each plane.
+    """
 
-    @staticmethod
-    def _padded(tile: Tile) -> Tile:
-        """oneDNN compiles a kernel for each new shape, so there should be few."""
-        extra = (0, -len(tile.rows_T) % 128)
-        rows_T = torch.cat([tile.rows_T, tile.rows_T[-1:].expand(extra[1])])
-        return Tile(tile.codes_NB, rows_T, tile.stride, functional.pad(tile.scales_LT, extra))
+    def __init__(self, weights_KLW: Tensor, encoding: Encoding, by_plane: bool = False) -> None:
+        super().__init__(weights_KLW, encoding, by_plane)
+        weights_LKW = weights_KLW.transpose(0, 1)
+        largest_LK1 = weights_LKW.abs().amax(2, keepdim=True)
+        if not by_plane:
+            largest_LK1 = largest_LK1.amax(0, keepdim=True)
+        self._unit_GK1 = largest_LK1.clamp(min=1e-25) / LARGEST
+        self._digits_LDW = _digits(weights_LKW / self._unit_GK1)
 
-    def _forward(self, tile: Tile) -> Tensor:
-        tokens, tile = len(tile.rows_T), self._padded(tile)
-        sums_DT = torch.zeros(self.digits_LDH.shape[1], len(tile.rows_T))
-        for plane, scales_T in enumerate(tile.scales_LT):
-            sums_DT.addcmul_(torch._int_mm(self.digits_LDH[plane], self.encoding.unpack(tile.plane(plane)).T), scales_T)
-        high_CT, low_CT = sums_DT[:, :tokens].chunk(2)
-        return low_CT.add(high_CT, alpha=256).mul_(self.step_C1)
+    def forward_piece(self, piece: Piece) -> Tensor:
+        tile = _padded(piece.tile)
+        codes = (codes_TW.T for codes_TW in self._planes(tile))
+        sums_LDT = _multiply(self._digits_LDW[piece.planes], codes, len(tile.rows_T)).float()
+        sums_LDT *= tile.scales_LT[:, None]
+        sums_GDT = self.summed(sums_LDT)[..., : len(piece.tile.rows_T)]
+        return _from_digits(sums_GDT).mul_(self._unit_GK1[self._groups(piece)])
 
-    def _backward(self, tile: Tile, gradients_CT: Tensor, total_CLH: Tensor) -> None:
-        tile = self._padded(tile)
-        gradients_CT = functional.pad(
-            functional.hardshrink(gradients_CT, 1e-30), (0, len(tile.rows_T) - gradients_CT.shape[1])
-        )
-        step_C1 = (gradients_CT.abs() * tile.scales_LT.amax(0)).amax(1, keepdim=True).clamp(min=1e-30) / _LARGEST
-        digits_LDT = _digits(gradients_CT / step_C1 * tile.scales_LT[:, None])
-        sums_LDH = torch.empty(*digits_LDT.shape[:2], total_CLH.shape[2], dtype=torch.int32)
-        for plane, digits_DT in enumerate(digits_LDT):
-            torch._int_mm(digits_DT, self.encoding.unpack(tile.plane(plane)), out=sums_LDH[plane])
-        high_LCH, low_LCH = sums_LDH.float().chunk(2, 1)
-        total_CLH.transpose(0, 1).addcmul_(low_LCH.add_(high_LCH, alpha=256), step_C1)
+    def backward_piece(self, piece: Piece, gradients_GKT: Tensor) -> Tensor:
+        tile = _padded(piece.tile)
+        padding = (0, len(tile.rows_T) - gradients_GKT.shape[2])
+        gradients_GKT = functional.pad(functional.hardshrink(gradients_GKT, DENORMAL), padding)
+        scales_L1T = tile.scales_LT[:, None]
+        largest_scales_G1T = scales_L1T if self.by_plane else scales_L1T.amax(0, keepdim=True)
+        unit_GK1 = (gradients_GKT.abs() * largest_scales_G1T).amax(2, keepdim=True).clamp(min=DENORMAL) / LARGEST
+        digits_LDT = _digits(gradients_GKT / unit_GK1 * scales_L1T)
+        sums_LDW = _multiply(digits_LDT, self._planes(tile), self.weights_KLW.shape[2]).float()
+        return _from_digits(sums_LDW).mul_(unit_GK1).transpose(0, 1)
+
+    def values_of_a_token(self) -> int:
+        return self._digits_LDW.shape[1]
+
+    def _planes(self, tile: Tile) -> Iterator[Tensor]:
+        """Each plane's unpacked codes, [T, W]."""
+        for planes in _plane_slices(tile, self.weights_KLW.shape[2]):
+            yield from self.encoding.unpack(tile.of_planes(planes).codes())
+
+
+def _padded(tile: Tile) -> Tile:
+    """With more tokens, whose scale is zero."""
+    extra = -len(tile.rows_T) % TOKENS_MULTIPLE
+    if not extra:
+        return tile
+    rows_T = torch.cat([tile.rows_T, tile.rows_T[-1:].expand(extra)])
+    return Tile(tile.codes_NB, rows_T, tile.stride, functional.pad(tile.scales_LT, (0, extra)))
+
+
+def _multiply(digits_LDN: Tensor, codes: Iterable[Tensor], width: int) -> Tensor:
+    """Each plane's digits times its codes [N, width], as int32 [L, D, width]."""
+    products = digits_LDN.new_empty(*digits_LDN.shape[:2], width, dtype=torch.int32)
+    for own_digits, own_codes, product in zip(digits_LDN, codes, products, strict=True):
+        torch._int_mm(own_digits, own_codes, out=product)
+    return products
+
+
+def _digits(numbers_LKN: Tensor) -> Tensor:
+    """Numbers within ±`LARGEST`, rounded and written as two signed base-256 digits: [L, D, N]."""
+    planes, columns, width = numbers_LKN.shape
+    whole_LKN = numbers_LKN.round_().to(torch.int16)
+    digits_L2KN = whole_LKN.new_empty(planes, 2, columns, width, dtype=torch.int8)
+    digits_L2KN[:, 1] = whole_LKN  # wraps round to the low byte
+    digits_L2KN[:, 0] = whole_LKN.add_(128).bitwise_right_shift_(8)
+    return digits_L2KN.flatten(1, 2)
+
+
+def _from_digits(sums_LDN: Tensor) -> Tensor:
+    high_LKN, low_LKN = sums_LDN.chunk(2, 1)
+    return low_LKN.add(high_LKN, alpha=256)

@@ -1,228 +1,204 @@
-"""Training one bank: a pass an epoch, each probe with its own AdamW and early stopping."""
+"""Training the probes of one job: a shared pass an epoch, and each probe with its own AdamW and early stopping."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
-from torch.optim.adamw import adamw
 
-from actcache import Store, UserError
-from actcache.encodings import Statistics
-from actcache.support import log, pick_device, progress, replace_file
-from probes.aggregators import Aggregator
-from probes.bank.bank import Bank, Weights
-from probes.bank.feed import Feed
-from probes.bank.schedule import Dataset
-from probes.core.features import Features
-from probes.core.probe import dump_tensors, read_tensors
-from probes.results.metrics import ranking_loss
-from probes.training.recipes import Rates, Recipe
+from actcache import UserError
+from actcache.support import log, pick_device, progress
+from probes.bank.bank import conversions_for
+from probes.bank.batches import Batches
+from probes.bank.budget import Budget, block_tokens, choose_budget
+from probes.bank.conversion import Scaling
+from probes.bank.corpus import Corpus
+from probes.bank.feed import Feed, Loaded
+from probes.bank.objective import UNKNOWN, Labels
+from probes.bank.sampling import draw_sample, measure_moments
+from probes.bank.schedule import BlockLimits, Schedule
+from probes.bank.space import Space
+from probes.training.checkpoint import Checkpoint, read_snapshot
+from probes.training.crew import Crew
+from probes.training.job import Job, Member, Trained  # noqa: F401
+from probes.training.learners import Cohort, Learner, initial_weights
+from probes.training.validation import Sheet, Validation
 
-_STATES = ("weights", "first_moments", "second_moments", "best")
-
-
-@dataclass(frozen=True)
-class Member:
-    """One probe to train."""
-
-    aggregator: Aggregator
-    rates: Rates
-    seed: int
+ALONE = Crew()
 
 
-@dataclass
-class Learner:
-    """A member and how far it has got."""
-
-    member: Member
-    weights: Weights
-    first_moments: Weights
-    second_moments: Weights
-    best: Weights
-    curves: dict[str, list[float]] = field(default_factory=lambda: {"train": [], "val": []})
-
-    @property
-    def best_epoch(self) -> int:
-        return int(np.argmin(self.curves["val"])) + 1
-
-    def has_stopped(self, recipe: Recipe) -> bool:
-        epochs = len(self.curves["val"])
-        return epochs >= recipe.epochs or (epochs > 0 and epochs - self.best_epoch >= recipe.patience)
-
-
-@dataclass(frozen=True)
-class Trained:
-    weights: Weights  # of the best epoch, on raw activations
-    best_epoch: int
-    curves: dict[str, list[float]]
-    bank_size: int
-    bank_seconds: float  # since the last resume
-
-
-@dataclass(frozen=True)
-class Job:
-    """All that a worker needs to train one bank."""
-
-    train: Sequence[Store]
-    val: Sequence[Store]
-    features: Features
-    members: Sequence[Member]
-    recipe: Recipe
-    device: str = "auto"
-    memory: int = 0
-    disk_cache: int = 0
-    checkpoint: Path | None = None
-
-
-def initial_weights(member: Member, statistics: Statistics, standardised: bool) -> Weights:
-    """Drawn from the member's seed alone, with logits of the same small spread under either recipe."""
-    aggregator, generator = member.aggregator, torch.Generator().manual_seed(member.seed)
-    weight_CLH = torch.randn(aggregator.columns, *statistics.mean.shape, generator=generator)
-    weight_CLH *= aggregator.initial_spread / statistics.mean.numel() ** 0.5
-    if not standardised:
-        weight_CLH /= torch.hypot(*statistics)
-    return Weights(weight_CLH, torch.zeros(aggregator.columns), aggregator.initial_head(generator))
+def train(job: Job, crew: Crew = ALONE) -> list[Trained]:
+    """A result for each of the job's members. It resumes from the job's checkpoint, if there is one."""
+    try:
+        with Trainer(job, crew) as trainer:
+            return trainer.run()
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "Out of GPU memory. Run the command again with a small --memory, such as 1GB; it resumes."
+        ) from error
 
 
 class Trainer:
-    def __init__(self, job: Job, rank: int = 0, ranks: int = 1) -> None:
-        self.job, self.recipe, self.rank, self.ranks = job, job.recipe, rank, ranks
-        self.train, self.val = Dataset(job.train, job.features), Dataset(job.val, job.features)
-        device, statistics = pick_device(job.device), job.features.statistics(job.train[0])
-        self.feed = Feed([self.train, self.val], device, job.memory, job.disk_cache, rank, ranks)
-        self.scaling = statistics if job.recipe.standardise else None
-        self.learners = []
-        for member in job.members:
-            weights = initial_weights(member, statistics, job.recipe.standardise)
-            zeros = (Weights(*(torch.zeros_like(tensor, device=device) for tensor in weights)) for _ in range(2))
-            self.learners.append(Learner(member, weights, next(zeros), next(zeros), weights))
-        # Neighbours with one aggregator share its calls, and the sparse ones share a search for their tokens.
-        self.order = sorted(
-            self.learners, key=lambda learner: (learner.member.aggregator.sparse, repr(learner.member.aggregator))
-        )
+    """Entering it measures the features and draws the first weights. `budget` replaces the one that the job implies."""
+
+    def __init__(self, job: Job, crew: Crew = ALONE, budget: Budget | None = None) -> None:
+        self.job = job
+        self.crew = crew
+        self.device = pick_device(job.device)
+        self.space = Space.of([*job.train, *job.val], job.features, job.rank)
+        self.train = Schedule(Corpus(job.train, job.features))
+        self.val = Schedule(Corpus(job.val, job.features))
+        self.labels = Labels(self.train.corpus, [member.question for member in job.members])
+        self.validation = Validation(self.val.corpus, job.members)
+        self.feed = self._open_feed(budget or self._choose_budget())
+        self.learners: list[Learner] = []
+        self.cohorts: list[Cohort] = []
+        self.bar = progress(f"Fitting {job.features.site}", total=job.recipe.epochs * self._tokens_of_an_epoch())
+
+    def __enter__(self) -> Self:
+        try:
+            self._start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+        self.feed.__exit__()
 
     def run(self) -> list[Trained]:
-        with self.feed:
-            first, start = self._restore(), time.perf_counter()
-            tokens = int(self.train.lengths.sum() + self.val.lengths.sum())
-            with progress(f"Fitting {self.job.features.site}", tokens * (self.recipe.epochs - first)) as bar:
-                for epoch in range(first, self.recipe.epochs):
-                    if not (active := [learner for learner in self.order if not learner.has_stopped(self.recipe)]):
-                        break
-                    bar.set_postfix(epoch=epoch + 1, probes=len(active))
-                    bank = self.bank_of(active)
-                    losses = self.train_epoch(bank, active, epoch, bar.update)
-                    self._validate(bank, active, losses, bar.update)
-                    self._save()
-        cost = len(self.learners), round(time.perf_counter() - start, 1)
-        return [Trained(self._raw(each.best), each.best_epoch, each.curves, *cost) for each in self.learners]
+        start = time.perf_counter()
+        epoch = self._resume()
+        with Checkpoint(self.job.checkpoint if self.crew.leads else None) as checkpoint:
+            self.regroup()
+            while self.cohorts:
+                self.bar.set_postfix(epoch=epoch + 1, probes=sum(len(cohort.learners) for cohort in self.cohorts))
+                self.validate(self.train_epoch(epoch))
+                epoch += 1
+                self.regroup()
+                if self.cohorts:
+                    checkpoint.offer(self.learners)
+        seconds = round(time.perf_counter() - start, 1)
+        return [self._result(learner, seconds) for learner in self.learners]
 
-    def bank_of(self, active: Sequence[Learner]) -> Bank:
-        aggregators = [learner.member.aggregator for learner in active]
-        bank = Bank(aggregators, [learner.weights for learner in active], self.feed, self.scaling)
-        for learner, weights in zip(active, bank.views(bank.weights), strict=True):
-            learner.weights = weights
-        return bank
+    def regroup(self) -> None:
+        """Put the learners that have not stopped into cohorts, unless they are there already."""
+        active = [learner for learner in self.learners if not learner.has_stopped(self.job.recipe)]
+        if len(active) == sum(len(cohort.learners) for cohort in self.cohorts):
+            return
+        kinds = defaultdict(list)
+        for learner in active:
+            kinds[learner.member.layer is None].append(learner)
+        self.cohorts = [Cohort(kind, self.labels, self.space, self.feed, self._conversions) for kind in kinds.values()]
 
-    def train_epoch(
-        self, bank: Bank, active: Sequence[Learner], epoch: int, advance: Callable[[int], object] = int
-    ) -> list[float]:
-        """Returns each probe's mean loss."""
-        random = np.random.default_rng([self.recipe.shuffle_seed, epoch])
-        steps = self.feed.begin(self.train, self.recipe.batch_size, random, reads=2)
-        total_P = torch.zeros(len(active), device=bank.device)
-        for number, step in enumerate(steps, epoch * len(steps)):
-            gradients, losses_P = bank.gradients(self.train, step.blocks, number)
-            for tensor in gradients:
-                self._sum_over_ranks(tensor).div_(step.size)
-            _update(active, bank.views(gradients), number)
-            total_P += losses_P
-            advance(sum(int(self.train.lengths[block.rows].sum()) for block in step.blocks))
-        return (self._sum_over_ranks(total_P) / len(self.train)).tolist()
+    def train_epoch(self, epoch: int) -> list[list[float]]:
+        """Returns the mean loss of each cohort's learners."""
+        corpus = self.train.corpus
+        random = np.random.default_rng([self.job.recipe.shuffle_seed, epoch])
+        wanted = self.crew.own_rows(corpus) & (self.labels.rows_QE != UNKNOWN).any(0)
+        updates = self.train.updates(self.job.recipe.batch_size, random, wanted, self._limits())
+        blocks = [block for update in updates for block in update.blocks]
+        with closing(self.feed.stream(corpus, blocks)) as stream:
+            for number, update in enumerate(updates, epoch * len(updates)):
+                self._take_step(update.rows, islice(stream, len(update.blocks)), number)
+        return [cohort.take_mean_losses(self.crew) for cohort in self.cohorts]
 
-    def _sum_over_ranks(self, tensor: Tensor) -> Tensor:
-        if self.ranks > 1 and tensor.numel():
-            distributed.all_reduce(tensor)
-        return tensor
+    def _take_step(self, rows: np.ndarray, blocks: Iterable[Loaded], number: int) -> None:
+        gradients = [cohort.gradient_of(rows) for cohort in self.cohorts]
+        for loaded in blocks:
+            batches = self._batches(self.train.corpus, loaded, update=number)
+            for cohort, gradient in zip(self.cohorts, gradients, strict=True):
+                cohort.add_block(gradient, loaded, batches)
+        for cohort, gradient in zip(self.cohorts, gradients, strict=True):
+            cohort.step(gradient, self.crew, steps_done=number)
 
-    def _validate(
-        self, bank: Bank, active: Sequence[Learner], losses: list[float], advance: Callable[[int], object]
-    ) -> None:
-        scores_PE = bank.table(self.val, lambda group, *padded: group.aggregator.score(*padded), advance=advance)
-        for learner, loss, scores in zip(active, losses, self._sum_over_ranks(scores_PE).cpu().numpy(), strict=True):
-            if not (np.isfinite(scores).all() and np.isfinite(loss)):
-                raise UserError(f"Training diverged for {learner.member.aggregator.name}. Lower its --lr.")
-            learner.curves["train"].append(loss)
-            learner.curves["val"].append(ranking_loss(scores[self.val.labels == 1], scores[self.val.labels == 0]))
-            if learner.best_epoch == len(learner.curves["val"]):
-                learner.best = Weights(*(tensor.to("cpu", copy=True) for tensor in learner.weights))
+    def validate(self, train_losses: Sequence[Sequence[float]]) -> None:
+        """Score the validation rows, and end every learner's epoch."""
+        corpus = self.val.corpus
+        sheets = [Sheet(cohort.bank, self.validation) for cohort in self.cohorts]
+        for loaded in self.feed.stream(corpus, self.val.in_order(self.crew.own_rows(corpus), self._limits())):
+            batches = self._batches(corpus, loaded)
+            for sheet in sheets:
+                sheet.add(loaded, batches)
+        for cohort, sheet, losses in zip(self.cohorts, sheets, train_losses, strict=True):
+            self.crew.add_up(sheet.table_PN)
+            table_PN = sheet.table_PN.cpu().numpy()
+            members = [learner.member for learner in cohort.learners]
+            for member, loss, scores_N in zip(members, losses, table_PN, strict=True):
+                if not (np.isfinite(loss) and np.isfinite(scores_N).all()):
+                    raise UserError(f"Training diverged for {member.aggregator.name}. Lower its --lr.")
+            val_losses = self.validation.losses(members, table_PN)
+            for number, learner in enumerate(cohort.learners):
+                learner.finish_epoch(losses[number], val_losses[number], sheet.table_PN[number, : len(corpus)])
 
-    def _raw(self, weights: Weights) -> Weights:
-        if self.scaling is None:
-            return weights
-        weight_CLH = weights.weight / self.scaling.deviation
-        shift_C = (weight_CLH.double() * self.scaling.mean).sum((1, 2)).float()
-        return Weights(weight_CLH, weights.bias - shift_C, weights.head)
+    def _tokens_of_an_epoch(self) -> int:
+        corpora = (self.train.corpus, self.val.corpus)
+        return sum(int(corpus.lengths[self.crew.own_rows(corpus)].sum()) for corpus in corpora)
 
-    def _save(self) -> None:
-        if self.job.checkpoint and self.rank == 0:
-            tensors = {
-                f"{number}.{state}.{name}": tensor
-                for number, learner in enumerate(self.learners)
-                for state in _STATES
-                for name, tensor in getattr(learner, state)._asdict().items()
-            }
-            replace_file(
-                self.job.checkpoint, dump_tensors(tensors, {"curves": [each.curves for each in self.learners]})
-            )
+    def _choose_budget(self) -> Budget:
+        job = self.job
+        columns = sum(member.aggregator.columns * len(self.space.planes_of(member.layer)) for member in job.members)
+        weight_bytes = columns * self.space.width * torch.float32.itemsize
+        return choose_budget(self.device, job.memory, job.disk_cache, weight_bytes, self.crew.workers_here)
 
-    def _restore(self) -> int:
+    def _open_feed(self, budget: Budget) -> Feed:
+        chunks = set()
+        for corpus in (self.train.corpus, self.val.corpus):
+            chunks.update(corpus.chunks(np.flatnonzero(self.crew.own_rows(corpus))))
+        narrow_to = self.space.frame if self.job.rank else None
+        return Feed([self.train, self.val], len(chunks), self.device, budget, narrow_to)
+
+    def _start(self) -> None:
+        statistics = self._measure_features()
+        if self.job.recipe.standardise:
+            self.space = self.space.scaled(statistics)
+        self._conversions = conversions_for(self.space, self.feed)
+        for member in self.job.members:
+            weights = initial_weights(member, self.space, statistics)
+            self.learners.append(Learner.starting_at(weights, member, len(self.val.corpus), self.device))
+
+    def _measure_features(self) -> Scaling:
+        sample = draw_sample(self.train, self.job.recipe.shuffle_seed)
+        wanted = self.crew.own_rows(sample) & (sample.lengths > 0)
+        moments = measure_moments(sample, self.train.in_order(wanted, self._limits()), self.space, self.feed)
+        for tensor in moments:
+            self.crew.add_up(tensor)
+        return moments.scaling()
+
+    def _limits(self) -> BlockLimits:
+        aggregators = [aggregator for cohort in self.cohorts for aggregator in cohort.bank.aggregators]
+        columns = sum(aggregator.columns for aggregator in aggregators)
+        return BlockLimits(chunks=self.feed.window, tokens=block_tokens(self.device, columns, len(aggregators)))
+
+    def _batches(self, corpus: Corpus, loaded: Loaded, update: int | None = None) -> Batches:
+        self.bar.update(len(loaded.tokens))
+        with_roles = any(cohort.bank.needs_roles for cohort in self.cohorts)
+        return Batches(corpus, loaded, self.device, with_roles, update)
+
+    def _resume(self) -> int:
         """Take up the checkpoint, if there is one, and return the epochs done."""
         path = self.job.checkpoint
-        saved = [read_tensors(path) if path and self.rank == 0 and path.exists() else None]
-        if self.ranks > 1:
-            distributed.broadcast_object_list(saved)
-        if saved[0] is None:
+        snapshot = self.crew.from_leader(read_snapshot(path, self.learners) if path and self.crew.leads else None)
+        if snapshot is None:
             return 0
-        tensors, described = saved[0]
-        for number, learner in enumerate(self.learners):
-            learner.curves = described["curves"][number]
-            for state in _STATES:
-                device = "cpu" if state == "best" else self.feed.device
-                setattr(
-                    learner,
-                    state,
-                    Weights(*(tensors[f"{number}.{state}.{name}"].to(device) for name in Weights._fields)),
-                )
-        epochs = max(len(learner.curves["val"]) for learner in self.learners)
+        snapshot.restore(self.learners)
+        epochs = max(learner.epochs for learner in self.learners)
+        self.bar.update(epochs * self._tokens_of_an_epoch())
         log.info(f"Resuming {self.job.features.site} after epoch {epochs}.")
         return epochs
 
-
-def _update(learners: Sequence[Learner], gradients: Sequence[Weights], steps_done: int) -> None:
-    """One AdamW step, in one fused call for all tensors with the same rate."""
-    entries = []
-    for learner, gradient in zip(learners, gradients, strict=True):
-        rates = learner.member.rates
-        settings = (rates.lr, rates.weight_decay), (rates.bias_lr, 0.0), (rates.head_lr, 0.0)
-        tensors = zip(learner.weights, gradient, learner.first_moments, learner.second_moments, strict=True)
-        entries += [(setting, four) for setting, four in zip(settings, tensors, strict=True) if four[0].numel()]
-    for (lr, decay), run in groupby(sorted(entries, key=lambda entry: entry[0]), lambda entry: entry[0]):
-        weights, slopes, firsts, seconds = map(list, zip(*(four for _, four in run), strict=True))
-        counts = list(torch.full((len(weights),), float(steps_done), device=weights[0].device))
-        adamw(
-            weights, slopes, firsts, seconds, [], counts,
-            fused=True, amsgrad=False, maximize=False, beta1=0.9, beta2=0.999, eps=1e-8, lr=lr, weight_decay=decay,
-        )  # fmt: skip
-
-
-def train(job: Job, rank: int = 0, ranks: int = 1) -> list[Trained]:
-    try:
-        return Trainer(job, rank, ranks).run()
-    except torch.OutOfMemoryError as error:
-        raise UserError("Out of GPU memory. Lower --memory and run the command again; it resumes.") from error
+    def _result(self, learner: Learner, seconds: float) -> Trained:
+        return Trained(
+            weights=self.space.to_raw(learner.best, learner.member.layer),
+            best_epoch=learner.best_epoch,
+            curves=learner.curves,
+            bank_size=len(self.learners),
+            bank_seconds=seconds,
+            val_scores=learner.best_scores.cpu().numpy(),
+            rank=self.space.rank,
+        )

@@ -1,0 +1,175 @@
+"""Estimates of how long a job takes with a store and without one.
+
+The job is one extraction and then `EPOCHS` passes of 25 linear probes over each site. With no cache, the model runs
+in every pass and gives all the sites at once. docs/performance.md explains the constants.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from actcache.encodings import ENCODINGS
+from actcache.extraction.machine import Machine
+from actcache.extraction.settings import ExtractSettings
+from actcache.settings import SITES, ModelSpec, pick
+from actcache.storage.files import Files
+from actcache.storage.memory import CARD_SHARE, HOST_SHARE
+from actcache.support.devices import pick_device
+from actcache.support.terminal import size_text
+
+EPOCHS = 16
+MODEL_EFFICIENCY = 0.7  # the share of a large product's rate that a forward pass reaches
+FLOPS_OF_A_FEATURE = 1000  # a pass of the probes over one feature takes as long as this much of a large product
+HOST_RATE = 10e9  # bytes a second from the host's memory to the device
+USUAL_RANK = 256
+SMALL_STORE_BYTES = 1 << 28  # so quickly written that timing the machine would cost as much as it could save
+WORTH_NAMING = 2  # times as fast as no cache
+
+
+@dataclass(frozen=True)
+class Workload:
+    tokens: int
+    sites: int
+    layers: int
+    hidden: int
+    flops: float  # of the forward pass, for one token
+
+    @staticmethod
+    def of(config: Any, tokens: int, sites: int, layers: tuple[int, ...]) -> "Workload":
+        """The forward pass ends at the last layer that is kept."""
+        flops = 2 * _weights_of_a_layer(config) * (max(layers) + 1)
+        return Workload(tokens, sites, len(layers), config.hidden_size, flops)
+
+    def values(self, rank: int | None) -> int:
+        """Of one site."""
+        return self.tokens * self.layers * (rank or self.hidden)
+
+    def disk_bytes(self, encoding: str, rank: int | None) -> int:
+        """Of the whole store, at typical compression."""
+        return int(2 * self.sites * self.values(rank) / ENCODINGS[encoding].typical_ratio)
+
+    def memory_bytes(self, encoding: str, rank: int | None) -> int:
+        """Of one site's codes, as `probes fit` keeps them."""
+        return self.values(rank) * ENCODINGS[encoding].bits // 8
+
+    def ranks(self) -> list[int | None]:
+        """Those worth comparing, widest first. They are even, since int4 packs two values into a byte."""
+        quarter = self.hidden // 8 * 2
+        return [None, *sorted({quarter, min(quarter, USUAL_RANK)} - {0}, reverse=True)]
+
+
+def _weights_of_a_layer(config: Any) -> int:
+    """Those that one token meets, as if the layer were built like Llama's."""
+
+    def size(name: str, usual: int) -> int:
+        value = getattr(config, name, None) or usual
+        return max(value) if isinstance(value, list | tuple) else value
+
+    hidden = config.hidden_size
+    heads = size("num_attention_heads", 1)
+    attention = 2 * hidden * size("head_dim", hidden // heads) * (heads + size("num_key_value_heads", heads))
+    inner = size("moe_intermediate_size", size("intermediate_size", 8 * hidden // 3))
+    return attention + 3 * hidden * inner * size("num_experts_per_tok", 1)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to store a workload. All its figures are estimates."""
+
+    encoding: str
+    rank: int | None
+    disk_bytes: int
+    memory_bytes: int
+    extract_seconds: float
+    fit_seconds: float
+    no_cache_seconds: float
+
+    @property
+    def job_seconds(self) -> float:
+        return self.extract_seconds + self.fit_seconds
+
+    @property
+    def speed_up(self) -> float:
+        return self.no_cache_seconds / self.job_seconds
+
+
+def forward_rate(work: Workload, machine: Machine) -> float:
+    """Tokens a second."""
+    return MODEL_EFFICIENCY * machine.flops / work.flops
+
+
+def estimate(work: Workload, machine: Machine, encoding: str, rank: int | None) -> Choice:
+    """Reading and writing overlap with arithmetic, so each stage takes as long as the slower of the two."""
+    forward = work.tokens / forward_rate(work, machine)
+    disk_bytes = work.disk_bytes(encoding, rank)
+    memory_bytes = work.memory_bytes(encoding, rank)
+
+    def arithmetic(own_rank: int | None) -> float:
+        return work.sites * work.values(own_rank) * FLOPS_OF_A_FEATURE / machine.flops
+
+    on_card = min(memory_bytes, CARD_SHARE * machine.card_memory)
+    on_host = min(memory_bytes - on_card, HOST_SHARE * machine.host_memory)
+    first_read = disk_bytes / machine.disk.read
+    later_read = first_read * (1 - (on_card + on_host) / memory_bytes) + work.sites * on_host / HOST_RATE
+    return Choice(
+        encoding=encoding,
+        rank=rank,
+        disk_bytes=disk_bytes,
+        memory_bytes=memory_bytes,
+        extract_seconds=max(forward, disk_bytes / machine.disk.write),
+        fit_seconds=max(first_read, arithmetic(rank)) + (EPOCHS - 1) * max(later_read, arithmetic(rank)),
+        no_cache_seconds=EPOCHS * (forward + arithmetic(None)),
+    )
+
+
+def measure_machine(config: Any, settings: ExtractSettings, files: Files) -> Machine:
+    from actcache.model.loading import pick_dtype
+
+    dtype = pick_dtype(ModelSpec("", device=settings.device, dtype=settings.dtype), config)
+    return Machine.measure(files, pick_device(settings.device), getattr(torch, dtype))
+
+
+def slow_store_warning(
+    config: Any, settings: ExtractSettings, layers: tuple[int, ...], tokens: int, files: Files
+) -> str | None:
+    """What to say before an extraction whose store would be slower than no cache, with the options that cure it."""
+    work = Workload.of(config, tokens, len(pick("site", settings.sites, SITES)), layers)
+    if work.disk_bytes(settings.encoding, settings.rank) < SMALL_STORE_BYTES:
+        return None
+    machine = measure_machine(config, settings, files)
+    chosen = estimate(work, machine, settings.encoding, settings.rank)
+    if chosen.speed_up >= 1:
+        return None
+    cures = [f"{options} ({speed_up:.0f} times)" for options, speed_up in _cures(work, machine, chosen).items()]
+    remedy = f"Faster than recomputing would be: {'; '.join(cures)}." if cures else "Try fewer --layers."
+    return (
+        f"This store will be slower than recomputing. It takes about {size_text(chosen.disk_bytes)}, on a disk that "
+        f"{'reads' if machine.disk.is_timed else 'is assumed to read'} {size_text(machine.disk.read)} a second, so "
+        f"extracting and {EPOCHS} epochs would take an estimated {duration_text(chosen.job_seconds)}, against "
+        f"{duration_text(chosen.no_cache_seconds)} with no cache. {remedy} actcache plan compares the choices."
+    )
+
+
+def _cures(work: Workload, machine: Machine, chosen: Choice) -> dict[str, float]:
+    """The speed-up of each change that is enough, with one site only if all the sites are too many."""
+    changes = {f"--rank {rank}": (chosen.encoding, rank) for rank in work.ranks()[1:]}
+    changes["--encoding int4"] = ("int4", chosen.rank)
+    changes[f"--rank {work.ranks()[-1]} --encoding int4"] = ("int4", work.ranks()[-1])
+    cures = {}
+    for options, (encoding, rank) in changes.items():
+        all_sites = estimate(work, machine, encoding, rank).speed_up
+        one_site = estimate(replace(work, sites=1), machine, encoding, rank).speed_up
+        if all_sites >= WORTH_NAMING:
+            cures[options] = all_sites
+        elif one_site >= WORTH_NAMING:
+            cures[f"{options} with one of the --sites"] = one_site
+    return cures
+
+
+def duration_text(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            count = seconds / length
+            return f"{count:.1f} {unit}" if count < 10 else f"{count:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
