@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,14 +14,13 @@ from click.testing import CliRunner
 import actcache
 import probes
 from actcache import UserError
-from probes.aggregators import AGGREGATORS
-from probes.bank.scoring import score_store
+from probes.aggregators import DEFAULT_AGGREGATORS
+from probes.bank import score_store
 from probes.cli import main
-from probes.core import probe as probe_module
-from probes.core.outputs import OutputFolder
-from probes.labels import splits
-from probes.training import trainer as training
-from tests import tiny
+from probes.core import OutputFolder, tensor_file
+from probes.core.deployment import probe_to_deploy
+from probes.training import FitSettings, average_seeds, validation, variants_of
+from tests import naive, tiny
 
 QUICK = {"sites": "attn", "aggregators": "mean,sc-topk", "epochs": 2, "device": "cpu"}
 
@@ -28,7 +28,7 @@ QUICK = {"sites": "attn", "aggregators": "mean,sc-topk", "epochs": 2, "device": 
 def test_by_default_every_aggregator_learns_on_every_site(stores, tmp_path):
     fitted = probes.fit(stores["train"], tmp_path, device="cpu")
     assert {path.name for path in tmp_path.glob("*.safetensors")} == {
-        f"{name}-{site}-seed0.safetensors" for name in AGGREGATORS for site in ("attn", "mlp", "resid")
+        f"{name}-{site}-seed0.safetensors" for name in DEFAULT_AGGREGATORS for site in ("attn", "mlp", "resid")
     }
     aurocs = probes.evaluate(fitted, stores["test"]).column("auroc")
     assert aurocs.min() > 0.6 and aurocs.mean() > 0.9  # chance is 0.5 ± 0.023
@@ -48,7 +48,7 @@ def test_early_stopping_keeps_each_probes_best_epoch(stores, tmp_path, monkeypat
     options = QUICK | {"val": stores["val"], "patience": 2}
     two_epochs = probes.fit(stores["train"], tmp_path / "short", **options | {"aggregators": "mean"})
     losses = iter([3, 9, 1, 8, 2, 7, 2, 6, 5, 4])  # mean's and sc-topk's in turn, until mean stops
-    monkeypatch.setattr(training, "ranking_loss", lambda *_: next(losses))
+    monkeypatch.setattr(validation, "ranking_loss", lambda *_: next(losses))
     mean, top_k = probes.fit(stores["train"], tmp_path / "long", **options | {"epochs": 6})
     assert (mean.training["curves"]["val"], mean.training["best_epoch"], top_k.training["best_epoch"]) == (
         [3, 1, 2, 2],
@@ -56,32 +56,6 @@ def test_early_stopping_keeps_each_probes_best_epoch(stores, tmp_path, monkeypat
         6,
     )
     torch.testing.assert_close(mean.weight, two_epochs[0].weight, atol=1e-5, rtol=1e-3)
-
-
-def test_promise_6_an_interrupted_fit_resumes_from_its_last_epoch(stores, tmp_path, monkeypatch):
-    options = QUICK | {"sites": "attn,mlp", "epochs": 3, "patience": 3}
-    unbroken, epochs, run_epoch = (
-        probes.fit(stores["train"], tmp_path / "whole", **options),
-        [],
-        training.Trainer.train_epoch,
-    )
-
-    def interrupt_the_fifth(self, bank, active, epoch, advance):
-        epochs.append(epoch)
-        if len(epochs) == 5:
-            raise KeyboardInterrupt
-        return run_epoch(self, bank, active, epoch, advance)
-
-    monkeypatch.setattr(training.Trainer, "train_epoch", interrupt_the_fifth)
-    with pytest.raises(KeyboardInterrupt):
-        probes.fit(stores["train"], tmp_path / "run", **options)
-    with pytest.raises(UserError, match="unfinished"):
-        probes.load(tmp_path / "run")
-    for _ in range(2):  # the second finds nothing to do
-        resumed = probes.fit(stores["train"], tmp_path / "run", **options)
-    assert epochs == [0, 1, 2, 0, 1, 1, 2]
-    assert all(torch.equal(a.weight, b.weight) for a, b in zip(unbroken, resumed, strict=True))
-    assert not list((tmp_path / "run").glob(".checkpoint*"))
 
 
 def test_promise_5_a_finished_run_and_foreign_files_are_not_replaced(stores, tmp_path):
@@ -102,30 +76,223 @@ def test_promise_5_a_finished_run_and_foreign_files_are_not_replaced(stores, tmp
         probes.fit(stores["val"], tmp_path / "busy", **QUICK)
 
 
+def interrupt_validation(monkeypatch, at_call):
+    """Stop a fit as Ctrl-C would, when it validates a probe for the `at_call`th time. Returns the calls so far."""
+    calls = []
+    ranking_loss = validation.ranking_loss
+
+    def counted(*scores):
+        calls.append(scores)
+        if len(calls) == at_call:
+            raise KeyboardInterrupt
+        return ranking_loss(*scores)
+
+    monkeypatch.setattr(validation, "ranking_loss", counted)
+    return calls
+
+
+def same_weights(first, second):
+    return all(torch.equal(a.weight, b.weight) for a, b in zip(first, second, strict=True))
+
+
+def probe_files(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
+
+
+def test_promise_6_an_interrupted_fit_resumes_from_its_last_epoch(stores, tmp_path, monkeypatch):
+    options = QUICK | {"aggregators": "swim", "sites": "attn,mlp", "epochs": 3, "patience": 3}
+    unbroken = probes.fit(stores["train"], tmp_path / "whole", **options)
+    calls = interrupt_validation(monkeypatch, at_call=5)
+    with pytest.raises(KeyboardInterrupt):
+        probes.fit(stores["train"], tmp_path / "run", **options)
+    with pytest.raises(UserError, match="unfinished"):
+        probes.load(tmp_path / "run")
+    for _ in range(2):  # the second finds nothing to do
+        resumed = probes.fit(stores["train"], tmp_path / "run", **options)
+    assert len(calls) == 7  # only the interrupted epoch was done twice
+    assert same_weights(unbroken, resumed)
+    assert not list((tmp_path / "run").glob(".checkpoint*"))
+
+
+def test_overwrite_deletes_nothing_until_the_new_run_is_complete(stores, tmp_path, monkeypatch):
+    old = probes.fit(stores["val"], tmp_path, **QUICK)
+    files = probe_files(tmp_path)
+    options = QUICK | {"aggregators": "mean", "sites": "attn,mlp", "lr": 0.01, "overwrite": True}
+    with pytest.raises(UserError, match="not available"):
+        probes.fit(stores["val"], tmp_path, **options | {"device": "cdua"})
+    calls = interrupt_validation(monkeypatch, at_call=4)  # after the new mean-attn-seed0 is trained
+    with pytest.raises(KeyboardInterrupt):
+        probes.fit(stores["val"], tmp_path, **options)
+    assert probe_files(tmp_path) == files
+    assert same_weights(probes.load(tmp_path), old)
+
+    new = probes.fit(stores["val"], tmp_path, **options)
+    assert len(calls) == 5
+    assert same_weights(probes.load(tmp_path), new) and not torch.equal(new[0].weight, old[0].weight)
+    names = {path.name for path in tmp_path.iterdir()} - {".lock"}
+    assert names == {"run.json", "mean-attn-seed0.safetensors", "mean-mlp-seed0.safetensors"}
+
+
+def test_a_kill_while_the_new_probes_get_their_names_never_leaves_a_mixed_run(stores, tmp_path, monkeypatch):
+    probes.fit(stores["val"], tmp_path / "run", **QUICK)
+    expected = probes.fit(stores["val"], tmp_path / "other", lr=0.01, **QUICK)
+    rename = Path.replace
+
+    def fail_on_the_second(path, target):
+        if target.name.startswith("sc-topk"):
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", fail_on_the_second)
+        probes.fit(stores["val"], tmp_path / "run", lr=0.01, overwrite=True, **QUICK)
+    with pytest.raises(UserError, match="unfinished"):
+        probes.load(tmp_path / "run")
+    calls = interrupt_validation(monkeypatch, at_call=0)
+    probes.fit(stores["val"], tmp_path / "run", lr=0.01, overwrite=True, **QUICK)
+    assert same_weights(probes.load(tmp_path / "run"), expected) and not calls
+
+
+def test_the_same_command_retrains_a_damaged_probe_file(stores, tmp_path):
+    before = probes.fit(stores["val"], tmp_path, **QUICK)
+    files = probe_files(tmp_path)
+    (tmp_path / "mean-attn-seed0.safetensors").write_bytes(files["mean-attn-seed0.safetensors"][:-9])
+    probes.fit(stores["val"], tmp_path, **QUICK)
+    torch.testing.assert_close(probes.load(tmp_path)[0].weight, before[0].weight, atol=1e-5, rtol=1e-3)
+    assert probe_files(tmp_path)["sc-topk-attn-seed0.safetensors"] == files["sc-topk-attn-seed0.safetensors"]
+
+
 def test_promise_7_damaged_foreign_and_newer_probe_files_are_refused(run, tmp_path, monkeypatch):
-    probe, path = probes.load(run)[0], tmp_path / "probe.safetensors"
+    probe = probes.load(run)[0]
+    path = tmp_path / "probe.safetensors"
     data = probe.dump()
-    flipped = [
-        data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in (data.index(b"variant") + 12, len(data) - 1)
-    ]
+    places = (data.index(b"variant") + 12, len(data) - 1)
+    flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in places]
     for content in (*flipped, data[:-9], b"", safetensors.torch.save({"weight": torch.ones(1)})):
         path.write_bytes(content)
         with pytest.raises(UserError, match="not a probe file, or is damaged"):
             probes.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(probe_module, "FORMAT_VERSION", 99)
+        patch.setattr(tensor_file, "FORMAT_VERSION", 99)
         path.write_bytes(probe.dump())
     with pytest.raises(UserError, match="format 99"):
         probes.load(path)
 
 
-def test_the_held_out_share_is_stratified_and_keeps_groups_and_twins_whole(model, tmp_path):
-    rows = [row | {"group": f"g{number // 4}"} if number < 40 else row for number, row in enumerate(tiny.rows(60))]
-    store = actcache.extract(rows + rows[40:], model, tmp_path / "store", layers=0, device="cpu")
-    [train], [val] = splits.hold_out([store], seed=0)
-    assert len(train) + len(val) == 80 and 12 <= len(val) <= 20 and 0.4 <= val.array("label").mean() <= 0.6
-    assert set(train.column("group")) & set(val.column("group")) <= {None}
-    assert not set(train.ids) & set(val.ids)
+@pytest.mark.parametrize("aggregator", ["sc-topk", "last-token"])
+def test_the_paper_recipe_is_adamw_on_raw_features(stores, tmp_path, aggregator):
+    train = stores["val"]  # under 128 rows, so that an epoch is one step and their order plays no part
+    options = {"val": train, "recipe": "paper", "aggregators": aggregator, "sites": "attn", "device": "cpu"}
+    [start] = probes.fit(train, tmp_path / "start", lr=0, epochs=1, **options)
+    [fitted] = probes.fit(train, tmp_path / "run", **options)
+    recipe = fitted.training["recipe"]
+    assert (recipe["batch_size"], recipe["epochs"]) == (128, 10) and fitted.training["best_epoch"] > 2
+
+    weight = start.weight.double().requires_grad_()
+    bias = start.bias.double().requires_grad_()
+    optimiser = torch.optim.AdamW([{"params": [weight]}, {"params": [bias], "weight_decay": 0}], lr=5e-5)
+    exchanges = [(exchange.activations("attn").double().flatten(1), exchange.label) for exchange in train]
+    for epoch in range(fitted.training["best_epoch"]):
+        losses = [
+            naive.loss(fitted.aggregator, features @ weight.flatten(1).T + bias, start.head, float(label))
+            for features, label in exchanges
+        ]
+        loss = torch.stack(losses).mean()
+        assert loss.item() == pytest.approx(fitted.training["curves"]["train"][epoch], rel=2e-3)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+    assert (fitted.weight - weight).norm() < 0.05 * (weight - start.weight).norm()
+    assert (fitted.bias - bias).norm() < 0.05 * (bias - start.bias).norm()
+
+
+def test_rank_on_a_full_store_gives_the_probe_of_a_narrow_store(stores, model, tmp_path, caplog):
+    narrow = actcache.extract(tiny.rows(96), model, tmp_path / "narrow", sites="attn", rank=8, device="cpu")
+    options = QUICK | {"aggregators": "mean,mean-difference", "batch_size": 96, "epochs": 4}
+    projected = probes.fit(stores["train"], tmp_path / "projected", rank=8, **options)
+    stored = probes.fit(narrow, tmp_path / "stored", **options)
+    assert [probe.rank for probe in projected + stored] == [8] * 4
+    for first, second in zip(score_store(projected, narrow).score, score_store(stored, narrow).score, strict=True):
+        assert np.corrcoef(first, second)[0, 1] > 0.99
+    probes.fit(narrow, tmp_path / "paper", recipe="paper", **QUICK)
+    assert "At rank 8 there are no raw features" in caplog.text
+
+
+def test_each_layer_gets_the_probe_that_it_would_get_alone(stores, tmp_path):
+    options = QUICK | {"aggregators": "swim,logistic"}
+    each = probes.fit(stores["train"], tmp_path / "each", layers="each", **options)
+    assert [probe.name for probe in each] == [
+        f"{name}-attn-layer{layer}-seed0" for name in ("swim", "logistic") for layer in range(3)
+    ]
+    assert each[0].training["bank_size"] == 3
+    alone = probes.fit(stores["train"], tmp_path / "alone", layers=1, **options)
+    assert each[1].features == alone[0].features
+    np.testing.assert_allclose(
+        score_store([each[1], each[4]], stores["val"]).score, score_store(alone, stores["val"]).score, atol=0.02
+    )
+
+
+def test_the_costly_aggregators_are_no_default_when_probes_multiply():
+    def names(**settings):
+        return {variant.aggregator.name for variant in variants_of(FitSettings(**settings))}
+
+    for settings in ({"layers": "each"}, {"categories": "kinds"}, {"hold_out": "source"}):
+        assert names() - names(**settings) == {"rmattn", "multimax"}
+    assert names(layers="each", aggregators="rmattn") == {"rmattn"}
+
+
+def test_a_probe_records_its_validation_scores_prompts_and_reference(run, stores):
+    fitted = probes.load(run)
+    for probe, scores in zip(fitted, score_store(fitted, stores["val"]).score, strict=True):
+        np.testing.assert_allclose(probe.validation_scores, scores, atol=0.05)
+        assert probe.validation_labels.tolist() == stores["val"].labels.tolist()
+        assert probe.reference_logits.shape == (len(probe.reference_ids), len(probe.bias))
+    prompts = [*stores["train"].array("prompt_fingerprint"), *stores["val"].array("prompt_fingerprint")]
+    assert set(fitted[0].seen_prompts.tolist()) == set(prompts)
+
+
+def test_averaged_seeds_give_the_mean_of_their_logits(run, stores, tmp_path):
+    fitted = probes.load(run)
+    seeds = [probe for probe in fitted if probe.variant == "mean"]
+    (tmp_path / "one.safetensors").write_bytes(average_seeds(seeds).dump())
+    [averaged] = probes.load(tmp_path / "one.safetensors")
+    acts = stores["val"][0].activations("attn")
+    assert naive.score(averaged, acts) == pytest.approx(
+        np.mean([naive.score(probe, acts) for probe in seeds]), abs=1e-4
+    )
+    torch.testing.assert_close(averaged.reference_logits, (seeds[0].reference_logits + seeds[1].reference_logits) / 2)
+    with pytest.raises(UserError, match="hidden layer"):
+        average_seeds([probe for probe in fitted if probe.variant == "rmattn"])
+    with pytest.raises(UserError, match="differ in more than their seeds"):
+        average_seeds(fitted)
+
+
+def test_the_command_ends_with_the_best_streaming_probe_and_the_next_step(stores, tmp_path):
+    out = str(tmp_path / "my run")
+    arguments = ["fit", stores["train"].files.location, "--out", out, "--sites", "attn", "--epochs", "2"]
+    result = CliRunner().invoke(main, [*arguments, "--aggregators", "attention,swim,leaky-attention,logistic"])
+    ranking, steps = result.stdout.split("\n\n")
+    rows = [line.split() for line in ranking.splitlines()[2:]]
+    assert len(rows) == 4 and max(map(len, ranking.splitlines())) <= 80
+    assert [row[-1] for row in rows] == sorted((row[-1] for row in rows), key=float)
+    best = next(row[0] for row in rows if row[1] == "yes")
+    assert probe_to_deploy(probes.load(out)).name == best
+    assert f"'{out}/{best}.safetensors'" in steps and "probes calibrate" in steps
+
+
+def test_limit_counts_training_rows(stores, tmp_path):
+    [few, _] = probes.fit(stores["train"], tmp_path / "few", limit=20, **QUICK)
+    [more, _] = probes.fit(stores["train"], tmp_path / "more", limit=40, **QUICK)
+    assert (len(few.trained_on), len(more.trained_on)) == (20, 40)
+    assert np.isin(few.trained_on, more.trained_on).all()
+    assert torch.equal(few.validated_on, more.validated_on) and not np.isin(more.trained_on, few.validated_on).any()
+
+
+def test_where_may_match_only_some_of_the_stores(stores, tmp_path):
+    english = stores["val"].where({"language": "English"})
+    [probe, _] = probes.fit([english, stores["train"]], tmp_path, where={"language": "French"}, **QUICK)
+    french = stores["train"].where({"language": "French"}).array("fingerprint")
+    assert sorted([*probe.trained_on.tolist(), *probe.validated_on.tolist()]) == sorted(french)
 
 
 def test_rows_are_chosen_without_extracting_again(stores, tmp_path):
@@ -153,6 +320,16 @@ def test_overlap_is_reported(stores, tmp_path, caplog):
         ({"roles": "assistant"}, "no token with the role assistant"),
         ({"memory": "8"}, "with its unit"),
         ({"epochs": 0}, "epochs must be above 0"),
+        ({"epoch": 3}, "Did you mean 'epochs'"),
+        ({"device": "cdua"}, "'cdua' is not available"),
+        ({"rank": 17}, "rank"),
+        ({"limit": 33}, "there are only 32"),
+        ({"where": {"langauge": "French"}}, "Did you mean 'language'"),
+        ({"where": {"language": "french"}}, "No row of the training data"),
+        ({"label_column": "language", "positive": "Frnch"}, "--positive names"),
+        ({"categories": "topic"}, "Unknown column 'topic'"),
+        ({"aggregators": "token"}, "No token has a label"),
+        ({"aggregators": "logistic", "lr": 0.1}, "None of the aggregators"),
     ],
 )
 def test_bad_settings_name_their_cause(stores, tmp_path, options, message):
@@ -215,7 +392,7 @@ def test_the_commands_end_to_end_without_transformers(stores, tmp_path):
         [sys.executable, "-c", script, json.dumps(commands)], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "At the calibrated threshold" in done.stdout and "\r" not in done.stderr
+    assert "false alarm" in done.stdout and "\r" not in done.stderr
     assert (
         (tmp_path / "report/metrics.csv")
         .read_text()

@@ -1,4 +1,8 @@
+from .averaging import average_seeds as average_seeds
 from .commands import fitting_resources as fitting_resources
-from .fitting import Fit as Fit, Resources as Resources, Wanted as Wanted, fit as fit
-from .recipes import Recipe as Recipe, sweep as sweep
-from .settings import FitSettings as FitSettings
+from .fitting import fit as fit
+from .making import check_resources as check_resources, make_probes as make_probes
+from .planning import FitPlan as FitPlan, Wanted as Wanted, plan_fit as plan_fit
+from .settings import FitResources as FitResources, FitSettings as FitSettings
+from .sweeps import variants_of as variants_of
+from .transfer import transfer_rows as transfer_rows

@@ -1,7 +1,5 @@
 """What a user chooses about a fit, declared once for the command, the function and the study file."""
 
-# ruff: noqa: RUF009
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +13,6 @@ from actcache.support import setting
 from probes.labels import LabelSettings
 
 RECIPES = ("default", "paper")
-EACH_LAYER = "each"
 
 _SIZE = re.compile(r"0|\d+(\.\d+)? ?[kmgt]i?b?", re.IGNORECASE)
 
@@ -39,7 +36,8 @@ class FitSettings(LabelSettings):
     aggregators: Names | None = setting(
         None,
         "Of mean, softmax, attention, rmattn, swim, sc-topk, multimax, leaky-attention, turn-attention and token, "
-        "and the baselines last-token, mean-difference and logistic.  [default: all but the baselines]",
+        "and the baselines last-token, mean-difference and logistic.  [default: all but the baselines; token if tokens "
+        "have labels; without the costly rmattn and multimax for --categories, --hold-out and --layers each]",
     )
     sites: Names | None = setting(None, "Such as attn,mlp; attn+mlp is one probe on both.  [default: each stored site]")
     layers: Layers = setting("all", "Such as 12, 0,4,8 or 10-20; each trains a probe on every layer by itself.")
@@ -70,9 +68,18 @@ class FitSettings(LabelSettings):
         if self.shuffle_seed < 0:
             raise UserError(f"shuffle_seed must be 0 or more, not {self.shuffle_seed}.")
 
+    @property
+    def each_layer(self) -> bool:
+        return isinstance(self.layers, str) and self.layers == "each"
+
+    @property
+    def multiplies_probes(self) -> bool:
+        """Whether each aggregator is trained many times over: for each layer, category or held-out value."""
+        return self.each_layer or self.categories is not None or self.hold_out is not None
+
 
 @dataclass(frozen=True, kw_only=True)
-class Resources:
+class FitResources:
     """Where probes train. None of it changes a result beyond rounding."""
 
     device: str = setting("auto", "auto, cpu, cuda, cuda:1 or mps.")

@@ -1,0 +1,90 @@
+"""Splits: groups stay whole, each side gets both classes, and rows keep their side."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, strategies as st
+
+import actcache
+from actcache.data import Message, Row
+from probes.labels import deal, groups, split_rows
+from probes.training import FitSettings, plan_fit
+from tests import tiny
+
+FOUR_WAYS = {"train": 5, "val": 1, "calibrate": 3, "test": 1}
+
+
+def row(number, label, group=None, text=None):
+    return Row(str(number), (Message("user", text or f"tea {number}"),), label, columns={"group": group})
+
+
+def side_of(rows, shares=FOUR_WAYS, seed=0):
+    return {row.id: name for name, side in split_rows(rows, shares, seed).items() for row in side}
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1, None]), st.integers(0, 12), st.integers(0, 40)), min_size=1))
+def test_every_row_gets_one_side_with_its_group_and_its_twins(described):
+    rows = [row(n, label, group or None, f"oak {text}") for n, (label, group, text) in enumerate(described)]
+    sides = side_of(rows)
+    assert len(sides) == len(rows)
+    for first in rows:
+        for second in rows:
+            if first.messages == second.messages or (first.columns["group"] and first.columns == second.columns):
+                assert sides[first.id] == sides[second.id]
+
+
+@given(st.integers(4, 30), st.integers(4, 30), st.integers(0, 1000))
+def test_every_side_gets_both_classes_when_there_are_enough(positives, negatives, seed):
+    rows = [row(number, int(number < positives)) for number in range(positives + negatives)]
+    for side in split_rows(rows, FOUR_WAYS, seed).values():
+        assert {row.label for row in side} == {0, 1}
+
+
+def test_the_first_sides_get_a_class_that_is_too_rare_for_all():
+    rows = [row(number, int(number < 2)) for number in range(60)]
+    for seed in range(10):
+        sides = side_of(rows, seed=seed)
+        assert {sides["0"], sides["1"]} == {"train", "val"}
+
+
+def test_sides_have_their_shares_and_another_seed_gives_another_split():
+    rows = [row(number, number % 2) for number in range(4000)]
+    sizes = [len(side) / len(rows) for side in split_rows(rows, FOUR_WAYS).values()]
+    assert sizes == pytest.approx([0.5, 0.1, 0.3, 0.1], abs=0.03)
+    assert side_of(rows) != side_of(rows, seed=1)
+
+
+def test_rows_keep_their_side_when_rows_are_added_relabelled_or_reordered():
+    rows = [row(number, number % 2, group=f"g{number // 3}" if number < 150 else None) for number in range(640)]
+    before = side_of(rows[:600])
+    relabelled = [replace(row, label=[1 - row.label, None][n % 2]) if n % 7 == 0 else row for n, row in enumerate(rows)]
+    after = side_of(relabelled[::-1])
+    assert {id: after[id] for id in before} == before
+
+
+def test_a_rare_category_is_on_both_sides():
+    for seed in range(20):
+        draws = np.random.default_rng(seed).random(100)
+        classes = np.arange(100) // 2 == np.arange(5)[:, None]
+        sides = deal(draws, (4, 1), classes)
+        assert all(set(sides[rows]) == {0, 1} for rows in classes)
+
+
+def test_the_validation_rows_of_a_fit_keep_groups_and_twins_whole(model, tmp_path):
+    rows = [row | {"group": f"g{number // 4}"} if number < 40 else row for number, row in enumerate(tiny.rows(60))]
+    twins = [row | {"id": row["id"] + " again"} for row in rows[40:]]
+    store = actcache.extract(rows + twins, model, tmp_path / "store", sites="attn", layers=0, device="cpu")
+    assert len(set(groups([store]))) == 30
+    plan = plan_fit(store, None, FitSettings())
+    [train], [val] = plan.train, plan.val
+    assert len(train) + len(val) == 80 and set(val.labels) == {0, 1}
+    assert set(train.column("group")) & set(val.column("group")) <= {None}
+    assert not set(train.array("fingerprint")) & set(val.array("fingerprint"))
+
+
+def test_the_validation_rows_of_a_fit_stay_when_rows_are_appended(stores):
+    [before] = plan_fit(stores["test"].select(np.arange(600)), None, FitSettings()).val
+    [after] = plan_fit(stores["test"], None, FitSettings()).val
+    assert 90 < len(before) < 150
+    assert after.ids[: len(before)] == before.ids and not set(after.ids[len(before) :]) & set(stores["test"].ids[:600])
