@@ -138,7 +138,8 @@ def turn_attention(settings, exchange):
             reads.append(max(lookout_reads))
     lookout = SimpleNamespace(decay=0.02, sharpness=0.15, token_dropout=0.4, label_smoothing=0.05, negative_weight=3)
     _, lookout_loss = leaky_attention(lookout, replace(exchange, logits=exchange.logits[:, 2:]))
-    return max(reads), bce(max(reads_in_training), 0.95 if exchange.label else 0.05) + lookout_loss
+    turn_loss = bce(max(reads_in_training), 0.95) if exchange.label else 3 * bce(max(reads_in_training), 0.05)
+    return max(reads), turn_loss + lookout_loss
 
 
 def token(settings, exchange):

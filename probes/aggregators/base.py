@@ -69,10 +69,6 @@ class Streaming(Aggregator):
 
     streaming: ClassVar[bool] = True
 
-    @property
-    def warm_up(self) -> int:
-        return 1
-
     def start(self, like_PVET: Tensor) -> State:
         """The state before any token."""
         raise NotImplementedError

@@ -56,17 +56,16 @@ class LeakyAttention(Streaming):
         return mean_PET * mass_PET.sigmoid(), (mean_PET[..., -1:], mass_PET[..., -1:])
 
     def loss(self, values_PVET: Tensor, padding: Padding, labels_PE: Tensor) -> Tensor:
-        score_PE = self.score(drop_tokens(values_PVET, padding, self.token_dropout), padding)
-        loss_PE = smoothed_cross_entropy(score_PE, labels_PE, self.label_smoothing)
+        return self.loss_of_scores(self.score(self.thinned(values_PVET, padding), padding), labels_PE)
+
+    def thinned(self, values_P2ET: Tensor, padding: Padding) -> Tensor:
+        """The values with the attention taken away from a random share of the tokens."""
+        logits_PET, attention_PET = values_P2ET.unbind(1)
+        dropped_ET = padding.noise() < self.token_dropout
+        return torch.stack([logits_PET, attention_PET - DROPPED * dropped_ET], 1)
+
+    def loss_of_scores(self, scores_PE: Tensor, labels_PE: Tensor) -> Tensor:
+        right_PE = cross_entropy(scores_PE, labels_PE)
+        wrong_PE = cross_entropy(scores_PE, 1 - labels_PE)
         class_weight_PE = labels_PE + (1 - labels_PE) * self.negative_weight
-        return loss_PE * class_weight_PE
-
-
-def drop_tokens(values_P2ET: Tensor, padding: Padding, share: float) -> Tensor:
-    """Logits and attention, with the attention taken away from a random share of the tokens in training."""
-    logits_PET, attention_PET = values_P2ET.unbind(1)
-    return torch.stack([logits_PET, attention_PET - DROPPED * (padding.noise() < share)], 1)
-
-
-def smoothed_cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    return cross_entropy(logits, labels).lerp(cross_entropy(logits, 1 - labels), smoothing)
+        return right_PE.lerp(wrong_PE, self.label_smoothing) * class_weight_PE

@@ -51,9 +51,10 @@ class Padding(NamedTuple):
 
     def places(self, with_roles: bool) -> Places:
         """Without roles, all of an exchange is one turn, and the exchanges share one row of places."""
-        if not with_roles or self.roles_ET is None:
+        if not with_roles:
             positions_1T = self.positions_T[None]
             return Places(positions_1T, positions_1T, torch.zeros_like(positions_1T))
+        assert self.roles_ET is not None, "this aggregator needs each token's role"
         return Places.before_start(len(self.lengths_E), self.lengths_E.device).followed_by(self.roles_ET)
 
     def mask(self, first: int = 1) -> Tensor:

@@ -26,8 +26,6 @@ class Token(Streaming):
 
     def loss(self, values_PVET: Tensor, padding: Padding, labels_PET: Tensor) -> Tensor:
         """The mean cross-entropy of an exchange's labelled tokens. A label of -1 marks a token that has none."""
-        if labels_PET.ndim == 1:
-            labels_PET = labels_PET[:, None]
         labelled_PET = (labels_PET >= 0) & padding.mask()
         losses_PET = cross_entropy(values_PVET[:, 0], labels_PET) * labelled_PET
         return losses_PET.sum(-1) / labelled_PET.sum(-1).clamp(min=1)

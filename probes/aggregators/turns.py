@@ -9,7 +9,7 @@ from torch import Tensor
 
 from actcache.settings import check_positive
 from probes.aggregators.base import State, Streaming, blend, delayed, only
-from probes.aggregators.leaky import LeakyAttention, drop_tokens, smoothed_cross_entropy
+from probes.aggregators.leaky import LeakyAttention
 from probes.aggregators.padding import ASSISTANT, Padding, Places
 
 NOTHING = -1e30  # the log of no weight; finite, so that gradients are
@@ -31,7 +31,6 @@ class TurnAttention(Streaming):
 
     name: ClassVar[str] = "turn-attention"
     needs_roles: ClassVar[bool] = True
-    tuned_lr: ClassVar[float] = 3e-4
     turn_decay: float = 0.01
     turn_sharpness: float = 0.5
     long_turn: int = 48  # tokens
@@ -67,12 +66,11 @@ class TurnAttention(Streaming):
         return ends_turn_ET | self._is_watched(places)
 
     def loss(self, values_PVET: Tensor, padding: Padding, labels_PE: Tensor) -> Tensor:
-        """Each head learns alone, so that neither leaves a kind of request to the other."""
-        thinned_P2ET = drop_tokens(values_PVET[:, :2], padding, LOOKOUT.token_dropout)
+        """Each head learns alone, so neither leaves a request to the other; and alike, so one threshold suits both."""
+        thinned_P2ET = LOOKOUT.thinned(values_PVET[:, :2], padding)
         turn_PET, _ = self._scan_turn_head(thinned_P2ET, padding.places(with_roles=True), self.start(values_PVET)[:2])
         score_PE = only(self.counted(padding), turn_PET).amax(-1)
-        turn_loss_PE = smoothed_cross_entropy(score_PE, labels_PE, LOOKOUT.label_smoothing)
-        return turn_loss_PE + LOOKOUT.loss(values_PVET[:, 2:], padding, labels_PE)
+        return LOOKOUT.loss_of_scores(score_PE, labels_PE) + LOOKOUT.loss(values_PVET[:, 2:], padding, labels_PE)
 
     def _is_watched(self, places: Places) -> Tensor:
         return (places.roles_ET == ASSISTANT) | (places.in_turn_ET >= self.long_turn)

@@ -36,10 +36,6 @@ class Windowed(Streaming):
         check_choice("segvar", self.segvar, ("neg", "all", "off"))
         check_positive(window=self.window, tau_s=self.tau_s)
 
-    @property
-    def warm_up(self) -> int:
-        return self.window
-
     def counts(self, places: Places, next_roles_ET: Tensor) -> Tensor:
         """Only full windows."""
         return places.positions_ET >= self.window - 1
