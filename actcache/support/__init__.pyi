@@ -11,6 +11,7 @@ from .options import (
     options_of as options_of,
     overwrite_option as overwrite_option,
     setting as setting,
+    setting_of as setting_of,
     settings_from as settings_from,
     trust_option as trust_option,
     worker_options as worker_options,

@@ -24,6 +24,12 @@ def setting(default: Any, help: str, *, flag: str | None = None, **click_argumen
     return dataclasses.field(default=default, metadata={"flag": flag, "click": {"help": help, **click_arguments}})
 
 
+def setting_of(settings_class: Any, name: str) -> Any:
+    """The same setting as another dataclass has, for a command that passes it on."""
+    [field] = [field for field in dataclasses.fields(settings_class) if field.name == name]
+    return dataclasses.field(default=field.default, metadata=field.metadata)
+
+
 def _option_for(field: dataclasses.Field) -> Decorator:
     flag = field.metadata["flag"] or "--" + field.name.replace("_", "-")
     arguments: dict[str, Any] = {}

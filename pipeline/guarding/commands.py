@@ -1,0 +1,45 @@
+"""The `probe-pipeline guard` and `demo` commands."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import pipeline
+from actcache.data import data_options
+from actcache.support import device_option, options_of, overwrite_option, printable, worker_options
+from pipeline.guarding.demo_guard import MODEL
+from pipeline.guarding.settings import GuardSettings
+
+if TYPE_CHECKING:
+    from probes import Results
+
+
+@click.command()
+@click.argument("data")
+@click.option("--model", required=True, help="A transformers model: hub name or folder.")
+@click.option("--out", required=True, metavar="DIR", help="The folder for the guard, its report and its stores.")
+@click.option("--benign", multiple=True, metavar="FILE", help="More benign rows to set the threshold on. Repeatable.")
+@click.option("--test", multiple=True, metavar="FILE", help="A labelled file to report on as well. Repeatable.")
+@options_of(GuardSettings)
+@overwrite_option
+@worker_options
+@data_options
+def guard(**arguments: Any) -> None:
+    """Make a calibrated guard from one labelled file. Run it again to resume."""
+    _show(pipeline.guard(**arguments).results, arguments["out"])
+
+
+@click.command()
+@click.option("--out", default="demo", show_default=True, help="The folder for the guard, its report and its stores.")
+@click.option("--model", default=MODEL, show_default=True)
+@device_option
+def demo(out: str, model: str, device: str) -> None:
+    """Make a guard from a small dataset of high against low stakes."""
+    _show(pipeline.demo(out, model, device), out)
+
+
+def _show(results: "Results", out: str) -> None:
+    from probes.report import terminal
+
+    click.echo(terminal(results))
+    click.echo(printable(f"\nOpen the report: {out}/report.html\nTry the guard:   probes chat {out}/guard.safetensors"))

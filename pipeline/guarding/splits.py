@@ -1,0 +1,105 @@
+"""Dividing one file's rows among training, validation, calibration and test."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from actcache import UserError
+from actcache.data import Row, conversation_digest
+from probes.calibration import negatives_needed
+from probes.labels import split_rows
+
+TEST_SHARE = 0.2
+VALIDATION_SHARE = 0.1
+CALIBRATION_SHARES = (0.25, 0.3, 0.35, 0.4, 0.45, 0.5)  # of the benign rows; the first that is enough is taken
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Numbers of rows in the file."""
+
+    train: list[int]
+    validation: list[int]
+    calibration: list[int]
+    test: list[int]
+
+    def __str__(self) -> str:
+        return (
+            f"The data was split by group: {len(self.train):,} rows for training, {len(self.validation):,} to choose "
+            f"the probe, {len(self.calibration):,} benign ones to set its threshold, and {len(self.test):,} to test it."
+        )
+
+
+def prompt_of(row: Row) -> Row:
+    """The row without its final reply."""
+    messages = list(row.messages)
+    while len(messages) > 1 and messages[-1].role == "assistant":
+        messages.pop()
+    return replace(row, messages=tuple(messages))
+
+
+def split(rows: Sequence[Row], extra_benign: Sequence[Row], fpr: float, confidence: float, seed: int) -> Splits:
+    """Rows with one `group` or one prompt stay together. Refuses data that cannot support the bound."""
+    for label, kind in ((1, "to flag"), (0, "that is benign")):
+        if not any(row.label == label for row in rows):
+            raise UserError(f"The data has no row {kind} (label {label}). A guard needs examples of both classes.")
+    prompts = [replace(prompt_of(row), id=str(number)) for number, row in enumerate(rows) if row.label is not None]
+    known = {key for prompt in prompts for key in _keys(prompt)}
+    new_prompts = [prompt for prompt in map(prompt_of, extra_benign) if known.isdisjoint(_keys(prompt))]
+    needed = negatives_needed(fpr, confidence)
+
+    for share in CALIBRATION_SHARES:
+        sides = _deal(prompts, share, seed)
+        found = _independent([*sides["calibration"], *new_prompts])
+        if found >= needed:
+            _check_both_classes(sides)
+            return Splits(**{name: sorted(int(prompt.id) for prompt in side) for name, side in sides.items()})
+
+    advice = f"Add at least {needed - found:,} more benign rows with --benign FILE"
+    if found:
+        lowest_percent = math.ceil(100 * (1 - (1 - confidence) ** (1 / found)))
+        advice += f", or pass --fpr {lowest_percent / 100:g}"
+    raise UserError(
+        f"Bounding the false-positive rate by {fpr:g} with {confidence:.0%} confidence takes {needed:,} benign rows, "
+        f"each with a prompt and a group of its own, and this data can spare {found:,}. {advice}."
+    )
+
+
+def _deal(prompts: list[Row], calibration_share: float, seed: int) -> dict[str, list[Row]]:
+    """Calibration needs only benign rows, so its positives train, unless they are tied to one of its benign rows."""
+    train_share = 1 - TEST_SHARE - VALIDATION_SHARE - calibration_share
+    shares = {
+        "train": train_share,
+        "calibration": calibration_share,
+        "validation": VALIDATION_SHARE,
+        "test": TEST_SHARE,
+    }
+    sides = split_rows(prompts, shares, seed)
+    benign = [prompt for prompt in sides["calibration"] if prompt.label == 0]
+    tied = {key for prompt in benign for key in _keys(prompt)}
+    sides["train"] += [prompt for prompt in sides["calibration"] if tied.isdisjoint(_keys(prompt))]
+    sides["calibration"] = benign
+    return sides
+
+
+def _keys(prompt: Row) -> set[str]:
+    """Rows that share a key are not independent."""
+    keys = {conversation_digest(prompt)}
+    if "group" in prompt.columns:
+        keys.add(f"group {prompt.columns['group']}")
+    return keys
+
+
+def _independent(prompts: Sequence[Row]) -> int:
+    seen: set[str] = set()
+    count = 0
+    for keys in map(_keys, prompts):
+        count += seen.isdisjoint(keys)
+        seen |= keys
+    return count
+
+
+def _check_both_classes(sides: dict[str, list[Row]]) -> None:
+    for name in ("train", "validation", "test"):
+        if {prompt.label for prompt in sides[name]} != {0, 1}:
+            raise UserError(f"There are too few rows or groups of each class to fill the {name} split. Add more.")
