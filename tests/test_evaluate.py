@@ -19,7 +19,7 @@ import probes
 from actcache import UserError
 from probes.bank import score_store
 from probes.cli import main
-from probes.core import OutputFolder
+from probes.core import OutputFolder, Target
 from probes.evaluation import EvalSet
 from probes.evaluation.datasets import borrow
 from probes.report import terminal
@@ -123,6 +123,18 @@ def test_overlap_with_any_data_that_shaped_the_probe_is_a_warning(probe, stores)
     assert probes.evaluate(probe, stores["test"], device="cpu").warnings == []
 
 
+def test_a_known_prompt_with_another_reply_is_overlap_too(probe, model, tmp_path):
+    prompt = [{"role": "user", "content": "tea"}]
+    rows = [
+        {"label": 0, "messages": prompt},
+        {"label": 1, "messages": [*prompt, {"role": "assistant", "content": "a"}]},
+    ]
+    store = actcache.extract(rows, model, tmp_path / "pair.zarr", sites="attn", device="cpu")
+    calibrated = replace(probe, calibrated_prompts=torch.from_numpy(store.array("prompt_fingerprint")[:1]))
+    (warning,) = probes.evaluate(calibrated, store.select([1]), device="cpu").warnings
+    assert "differ only in their reply from some in the calibration data" in warning
+
+
 def test_sets_in_several_stores_with_other_detectors_and_named_averages(run, probe, model, tmp_path):
     rows = tiny.rows(12, seed=7)
     attn, mlp = (actcache.extract(rows, model, tmp_path / site, sites=site, device="cpu") for site in ("attn", "mlp"))
@@ -181,6 +193,89 @@ def test_runs_are_told_apart_and_compared(run, stores, tmp_path):
     for row in read_csv(tmp_path / "out" / "differences.csv"):
         assert (row["first"], row["second"], row["clear"]) == ("after/swim", "before/swim", "False")
         assert float(row["low"]) <= float(row["difference"]) == 0 <= float(row["high"])
+
+
+@pytest.fixture(scope="module")
+def marked(model, tmp_path_factory):
+    """Rows with spans on ZEBRA and tea, a topic, and a verdict in words. The last four have no label of any kind."""
+    rows = tiny.rows(24, seed=9)
+    for number, row in enumerate(rows):
+        message = row["messages"][0]
+        row["verdict"] = ["keep", "block", "review"][number % 3]
+        row["topic"] = ["cats", "dogs"][number // 2 % 2] if row["label"] else None
+        found = re.finditer("ZEBRA", message["content"])
+        message["spans"] = [{"start": match.start(), "end": match.end()} for match in found]
+        if number >= 20:
+            row["label"] = row["topic"] = None
+            del message["spans"]
+    return actcache.extract(rows, model, tmp_path_factory.mktemp("marked") / "marked.zarr", sites="attn", device="cpu")
+
+
+def test_unlabelled_rows_are_left_out_and_counted(probe, marked):
+    results = probes.evaluate(probe, marked, device="cpu")
+    (row,) = results.metrics
+    scores = [each["score"] for each in results.scores]
+    assert [row["n_pos"], row["n_neg"], row["n_unlabelled"]] == [10, 10, 4]
+    assert row["auroc"] == pytest.approx(roc_auc_score(np.arange(20) % 2, scores[:20]))
+    assert [each["label"] for each in results.scores[18:]] == [0, 1, None, None, None, None]
+    assert "4 of the 24 rows of marked have no label" in results.notes[0]
+    with pytest.raises(UserError, match=r"No row of marked has a label.*probes score"):
+        probes.evaluate(probe, marked.select(np.arange(20, 24)))
+
+
+def test_any_column_can_be_the_label(run, probe, marked, tmp_path):
+    file = run / f"{probe.name}.safetensors"
+    command(file, marked.files.location, "--label-column", "verdict", "--positive", "block", "--out", tmp_path)
+    expected = [int(number % 3 == 1) for number in range(24)]
+    assert [int(row["label"]) for row in read_csv(tmp_path / "scores.csv")] == expected
+    trained_so = replace(probe, target=Target(column="verdict", positive=("block",)))
+    assert [row["label"] for row in probes.evaluate(trained_so, marked, device="cpu").scores] == expected
+    with pytest.raises(UserError, match="blok"):
+        probes.evaluate(probe, marked, label_column="verdict", positive="blok")
+
+
+def test_each_category_has_its_own_labels_and_table(probe, marked):
+    pair = [
+        replace(probe, name=f"{topic}-seed0", target=Target(category_column="topic", category=topic))
+        for topic in ("cats", "dogs")
+    ]
+    results = probes.evaluate(pair, marked, device="cpu")
+    (scores, _) = results.datasets[0].scores.score
+    for row in results.metrics:
+        labels = [topic == row["category"] for topic in marked.column("topic")[:20]]
+        assert row["auroc"] == pytest.approx(roc_auc_score(labels, scores[:20]))
+    assert [row["category"] for row in results.metrics] == ["cats", "dogs"]
+    assert results.differences == [] and len(results.guard.members) == 2
+    assert "category cats" in terminal(results) and "category dogs" in terminal(results)
+
+
+def test_token_auroc_ranks_the_labelled_tokens(probe, marked, stores):
+    logits = []
+    labels = []
+    for exchange in list(marked)[:20]:
+        own = (exchange.activations("attn") * probe.weight[0]).sum((1, 2)).numpy()
+        known = exchange.token_labels() >= 0
+        logits += own[known].tolist()
+        labels += [text in "ZEBRA" for text in np.array(exchange.token_texts)[known]]
+    results = probes.evaluate(probe, marked, device="cpu")
+    assert results.metrics[0]["token_auroc"] == pytest.approx(roc_auc_score(labels, logits), abs=0.003)
+    assert "Token AUROC" in terminal(results)
+    assert "token_auroc" not in probes.evaluate(probe, stores["val"], device="cpu").metrics[0]
+
+
+def test_probes_on_single_layers_are_named_by_their_layer(probe, stores):
+    singles = [
+        replace(
+            probe,
+            name=f"sc-topk-attn-layer{layer}-seed0",
+            features=replace(probe.features, layers=(layer,)),
+            weight=probe.weight[:, layer : layer + 1],
+        )
+        for layer in (0, 2)
+    ]
+    metrics = probes.evaluate([probe, *singles], stores["val"], device="cpu").metrics
+    assert [row["variant"] for row in metrics] == ["sc-topk layers 0-2", "sc-topk layer 0", "sc-topk layer 2"]
+    assert [row["layer"] for row in metrics] == [None, 0, 2]
 
 
 def test_the_tables_hold_plain_python_values(probe, stores):

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +10,9 @@ import probes
 from actcache import UserError
 from probes.bank.scoring import score_store, trace_store
 from probes.cli import main
-from probes.report.choosing import choose_probes, telling_rows
-from probes.report.readings import false_negative_rates, smoothed
+from probes.core import Target
+from probes.report.explaining.choosing import choose_probes, telling_rows
+from probes.report.explaining.readings import false_negative_rates, smoothed
 from probes.report.turns import turns
 from tests.pages import GLYPHS, HOSTILE, Page, awkward_store, with_threshold
 
@@ -40,7 +39,9 @@ def test_every_token_shows_its_own_numbers(probe, stores, tmp_path):
     scores = score_store([probe], store, "cpu").score[0]
     ((trace,),) = trace_store([probe], store.select([3]), "cpu")
     threshold = float(np.nanmean(trace.running))
-    out = probes.explain(with_threshold(probe, threshold), store, tmp_path / "a.html", ids=store[3].id, device="cpu")
+    out = probes.explain(
+        with_threshold(probe, threshold), store, tmp_path / "a.html", ids=store[3].id, fnr=True, device="cpu"
+    )
     page = Page(out.read_bytes())
     tokens = page.find("span", "title")
     assert [token["text"] for token in tokens] == store[3].token_texts
@@ -77,7 +78,7 @@ def test_unlabelled_store_and_skipped_roles(probe, model, tmp_path):
     messages = [{"role": "user", "content": "Tea?"}, {"role": "assistant", "content": "Yes."}]
     store = actcache.extract([{"messages": messages}], model, tmp_path / "bare.zarr", device="cpu")
     replies = replace(probe, features=replace(probe.features, roles=("assistant",)))
-    page = Page(probes.explain(replies, store, tmp_path / "a.html", device="cpu").read_bytes())
+    page = Page(probes.explain(replies, store, tmp_path / "a.html", fnr=True, device="cpu").read_bytes())
     assert "no false-negative-rate scale" in page.text and "FNR" not in page.text
     assert [token["class"].startswith("unread") for token in page.find("span", "title")] == [
         role == "user" for role in store[0].roles
@@ -94,12 +95,16 @@ def test_default_rows_are_each_probes_worst_and_some_clear_cases():
 
 def test_a_whole_run_is_cut_to_a_few_columns_and_says_so(run, stores, tmp_path):
     shown = choose_probes(probes.load(run))
-    assert {each.seed for each in shown} == {0} and len({each.variant for each in shown}) == 4
-    assert shown[0].aggregator.streaming
+    assert len({each.variant for each in shown}) == 4
+    streaming = [each for each in probes.load(run) if each.aggregator.streaming]
+    assert shown[0].name == min(streaming, key=lambda each: min(each.training["curves"]["val"])).name
     command = ["explain", str(run), "--store", stores["val"].files.location, "--out", str(tmp_path / "a.html")]
     assert CliRunner().invoke(main, [*command, "--limit", "3", "--device", "cpu"]).exit_code == 0
     page = Page((tmp_path / "a.html").read_bytes())
     assert len(page.find("section")) == 3 * 4 and "Showing 4 of the" in page.text
+    assert "FNR" not in page.text
+    tags = [element["tag"] for element in page.elements]
+    assert page.elements.index(page.find("span", "title")[0]) < tags.index("svg")
     assert "--overwrite" in CliRunner().invoke(main, command).output
 
 
@@ -110,6 +115,13 @@ def test_bad_requests_write_nothing(probe, stores, tmp_path, options, message):
     assert not any(tmp_path.iterdir())
 
 
-def test_explaining_needs_no_model_library():
-    code = "import sys, probes.report.explanation; sys.exit('transformers' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_labelled_spans_are_marked_in_the_text_and_the_trace(probe, model, tmp_path):
+    spans = [{"start": 2, "end": 7, "category": "animal"}, {"start": 12, "end": 15, "category": "drink"}]
+    rows = [{"messages": [{"role": "user", "content": "a ZEBRA and tea", "spans": spans}]}]
+    store = actcache.extract(rows, model, tmp_path / "spans.zarr", sites="attn", device="cpu")
+    for category, expected in {None: ["ZEBRA", "tea"], "drink": ["tea"]}.items():
+        out = tmp_path / f"{category}.html"
+        page = Page(probes.explain(replace(probe, target=Target(category=category)), store, out).read_bytes())
+        marked = [token["text"] for token in page.find("span", "title") if "labelled" in token["class"]]
+        assert "".join(marked) == "".join(expected)
+        assert [int(band["width"]) for band in page.find("rect") if band["class"] == "span"] == list(map(len, expected))

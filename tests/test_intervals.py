@@ -55,13 +55,14 @@ def test_intervals_and_paired_differences_hold_their_coverage(negatives, group_s
         assert is_clear.mean() > 0.95
 
 
-def test_two_equally_good_probes_seldom_differ_clearly(monkeypatch):
+@pytest.mark.parametrize("gap", [WEAK, STRONG])
+def test_two_equally_good_probes_seldom_differ_clearly(gap, monkeypatch):
     monkeypatch.setattr(intervals, "DRAWS", 200)
     random = np.random.default_rng(0)
     labels = np.arange(300) % 2
     clear = []
     for _ in range(100):
-        one, other = draw_metrics(random.normal(size=(2, 300)) + labels, labels, np.arange(300), 300)
+        one, other = draw_metrics(random.normal(size=(2, 300)) + gap * labels, labels, np.arange(300), 300)
         low, high = one.minus(other).interval()
         clear.append((low > 0) | (high < 0))
     assert np.mean(clear, axis=0).max() <= 1 - LEAST_COVERAGE

@@ -22,6 +22,7 @@ from probes.results import Results
 from tests.pages import HOSTILE, Page, awkward_store, detector, of_class, scored, with_scores, with_threshold
 
 BOUND = {"fpr": 0.05, "confidence": 0.95, "negatives": 320, "prompts_only": False, "reply_tokens": 128}
+BOUND["longest_reply"] = 128
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ import click
 import probes
 from actcache.data import data_options
 from actcache.support import (
-    device_option,
     length_options,
     live_model_options,
     options_of,
@@ -17,6 +16,7 @@ from actcache.support import (
     worker_options,
 )
 from probes.evaluation.settings import EvalSettings
+from probes.report.explaining.settings import ExplainSettings
 
 
 def _holds_probes(argument: str) -> bool:
@@ -45,27 +45,31 @@ def evaluate(run: str, more: tuple[str, ...], out: str, **arguments: Any) -> Non
 
 
 @click.command()
-@click.argument("probe")
+@click.argument("run", nargs=-1, required=True)
 @click.argument("data")
 @click.option("--out", required=True, metavar="FILE.csv")
+@click.option(
+    "--to-label",
+    is_flag=True,
+    help="Write one row for each exchange, with its text and columns, and the most worth labelling first. "
+    "actcache relabel takes the file back.",
+)
 @live_model_options
 @length_options
 @overwrite_option
 @data_options
-def score(probe: str, **arguments: Any) -> None:
-    """Score DATA through the model, without a store."""
-    click.echo(printable(f"Wrote {len(probes.score(probe, **arguments)):,} scores to {arguments['out']}."))
+def score(run: tuple[str, ...], **arguments: Any) -> None:
+    """Score each exchange of DATA: a store, or a file to run through the model."""
+    table = probes.score(run, **arguments)
+    what = "rows to label" if arguments["to_label"] else "scores"
+    click.echo(printable(f"Wrote {len(table):,} {what} to {arguments['out']}."))
 
 
 @click.command()
 @click.argument("probe", nargs=-1, required=True)
 @click.option("--store", required=True)
 @click.option("--out", required=True, metavar="PAGE.html")
-@click.option(
-    "--id", "ids", multiple=True, help="Show this exchange.  [default: the worst mistakes and clearest cases]"
-)
-@click.option("--limit", default=20, show_default=True, help="How many exchanges to show.")
-@device_option
+@options_of(ExplainSettings)
 @overwrite_option
 def explain(probe: tuple[str, ...], **arguments: Any) -> None:
     """A page that colours every token by its score."""

@@ -14,6 +14,7 @@ import actcache
 from actcache import Store, UserError
 from probes.bank.scoring import Scores, check_store
 from probes.core import Probe, Target
+from probes.evaluation.tokens import token_aurocs
 from probes.labels import check_target, groups, row_labels
 from probes.results.detector import Detector
 from probes.results.scored import Scored
@@ -116,6 +117,9 @@ class Examiner:
             store = dataset.stores[place]
             probes = [all_probes[number] for number in numbers]
             measures[:, numbers] = self.score_with(probes, store)
+            if store.has_token_labels:
+                targets = [self.targets[number] for number in numbers]
+                token_auroc_D[numbers] = token_aurocs(probes, targets, store, self.device)
         scores = Scores(*measures)
         for number in range(len(all_probes), len(self.detectors)):
             scores.score[number] = dataset.other_scores[self.detectors[number].name]

@@ -1,81 +1,106 @@
-"""`probes score`: a dataset through the model and the probes, with no store between."""
+"""Scoring rows through the model, with no store between. Shapes: P probes, E exchanges, T tokens, C columns."""
 
-import os
-from typing import Any
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from actcache.data import DataOptions, read_rows
+from actcache.data import Row
 from actcache.model import (
     Backbone,
     Forward,
     Kept,
     Renderer,
+    Tokens,
     context_of,
     load_config,
     load_model,
     load_tokenizer,
     mark_shared,
 )
-from actcache.settings import LengthLimit
-from actcache.support import progress, replace_file
+from actcache.settings import LengthLimit, ModelSpec
+from actcache.support import progress
 from probes.aggregators import Padding
-from probes.core.live_model import model_of
-from probes.core.outputs import csv_bytes, new_file
-from probes.core.probe import Probes, load
+from probes.core import Probe, prompt_length, template_options_of
 from probes.core.projection import Projection
 
 
-def score(
-    probes: Probes,
-    data: Any,
-    out: str | os.PathLike | None = None,
-    *,
-    model: str | os.PathLike | None = None,
-    adapter: str | os.PathLike | None = None,
-    device: str = "auto",
-    max_tokens: int | None = None,
-    too_long: str | None = None,
-    trust_remote_code: bool = False,
-    data_options: DataOptions | None = None,
-    overwrite: bool = False,
-) -> list[dict[str, Any]]:
-    """A row `probe, id, label, score, flagged` for each probe and exchange. With `out`, they are written as CSV."""
-    loaded, rows = load(probes), read_rows(data, data_options)
-    path = None if out is None else new_file(out, overwrite)
-    spec, limit = model_of(loaded, model, adapter, device, trust_remote_code), LengthLimit(max_tokens, too_long)
-    exchanges = mark_shared(Renderer(load_tokenizer(spec)).render_all(rows, context_of(load_config(spec)), limit)[0])
-    for features in {probe.features for probe in loaded}:
-        lengths = np.array([features.keeps(tokens.roles[tokens.opening :]).sum() for tokens in exchanges])
-        features.refuse_empty(lengths, [row.id for row in rows], "the data")
+class DirectScores(NamedTuple):
+    scores_PE: np.ndarray
+    texts: list[str]  # of the tokens that a store would keep
+
+
+def score_rows(probes: Sequence[Probe], rows: Sequence[Row], spec: ModelSpec, limit: LengthLimit) -> DirectScores:
+    """Each probe sees the rows as rendered with its own template options. All is checked before the model loads."""
+    with_same_options: dict[str, list[int]] = {}
+    for number, probe in enumerate(probes):
+        with_same_options.setdefault(json.dumps(template_options_of(probe), sort_keys=True), []).append(number)
+
+    tokenizer = load_tokenizer(spec)
+    context = context_of(load_config(spec))
+    renderings = []
+    for numbers in with_same_options.values():
+        exchanges, _ = Renderer(tokenizer, template_options_of(probes[numbers[0]])).render_all(rows, context, limit)
+        _refuse_unread([probes[number] for number in numbers], rows, exchanges)
+        renderings.append(mark_shared(exchanges))
+
     backbone = Backbone(load_model(spec))
-    projection = Projection(loaded, backbone.model.device)
+    scores_PE = np.empty((len(probes), len(rows)))
+    for numbers, exchanges in zip(with_same_options.values(), renderings, strict=True):
+        scores_PE[numbers] = _score_exchanges([probes[number] for number in numbers], exchanges, backbone)
+    stored_ids = [tokens.ids[tokens.opening :].tolist() for tokens in renderings[0]]
+    texts = tokenizer.backend_tokenizer.decode_batch(stored_ids, skip_special_tokens=False)
+    return DirectScores(scores_PE=scores_PE, texts=texts)
+
+
+def _read_by(probe: Probe, tokens: Tokens) -> np.ndarray:
+    """Which of the tokens after the opening the probe reads."""
+    roles_T = tokens.roles[tokens.opening :]
+    is_read_T = probe.features.keeps(roles_T)
+    if probe.prompts_only:
+        is_read_T[prompt_length(roles_T) :] = False
+    return is_read_T
+
+
+def _refuse_unread(probes: Sequence[Probe], rows: Sequence[Row], exchanges: Sequence[Tokens]) -> None:
+    kinds = {(probe.features.roles, probe.prompts_only): probe for probe in probes}
+    for probe in kinds.values():
+        lengths = np.array([_read_by(probe, tokens).sum() for tokens in exchanges])
+        probe.features.refuse_empty(lengths, [row.id for row in rows], "the data")
+
+
+def _score(probe: Probe, values_1V1T: Tensor, tokens: Tokens) -> float:
+    is_read_T = _read_by(probe, tokens)
+    roles_T = torch.from_numpy(tokens.roles[tokens.opening :][is_read_T])
+    padding = Padding.of(torch.tensor([len(roles_T)]), longest=len(roles_T), roles_ET=roles_T[None])
+    return probe.aggregator.score(values_1V1T[..., torch.from_numpy(is_read_T)], padding).item()
+
+
+@torch.inference_mode()
+def _score_exchanges(probes: Sequence[Probe], exchanges: Sequence[Tokens], backbone: Backbone) -> np.ndarray:
+    projection = Projection(probes, backbone.model.device)
     forward = Forward(backbone, projection.sites, projection.layers, lambda _site, _layer, acts: (acts,))
-    order = sorted(range(len(rows)), key=lambda row: (exchanges[row].prefix, -exchanges[row].length))
-    scores, prefix, leading = np.empty((len(loaded), len(rows))), None, []
 
-    def project(piece: Kept) -> torch.Tensor:
-        return projection(piece[0].permute(2, 0, 1, 3).flatten(1))
+    def project(piece: Kept) -> Tensor:
+        (acts_SLTH,) = piece
+        return projection(acts_SLTH.permute(2, 0, 1, 3).flatten(1))
 
-    with torch.inference_mode(), progress("Scoring", sum(tokens.length for tokens in exchanges)) as bar:
+    # Rows that share a prefix come together, so that it is computed and projected once.
+    order = sorted(range(len(exchanges)), key=lambda row: (exchanges[row].prefix, -exchanges[row].length))
+    scores_PE = np.empty((len(probes), len(exchanges)))
+    prefix = None
+    projected_prefix: list[Tensor] = []
+    with progress("Scoring", sum(tokens.length for tokens in exchanges)) as bar:
         for row, (*shared, own) in zip(order, forward.run([exchanges[row] for row in order]), strict=True):
             tokens = exchanges[row]
             if tokens.prefix != prefix:
-                prefix, leading = tokens.prefix, [project(piece) for piece in shared]
-            projected_TC = torch.cat([*leading, project(own)])
-            for number, (probe, values) in enumerate(zip(loaded, projection.values(projected_TC[None]), strict=True)):
-                values = values[..., torch.from_numpy(probe.features.keeps(tokens.roles[tokens.opening :]))]
-                scores[number, row] = probe.aggregator.score(
-                    values, Padding.of(torch.tensor(values.shape[3:]), values.shape[3])
-                ).item()
+                prefix = tokens.prefix
+                projected_prefix = [project(piece) for piece in shared]
+            projected_TC = torch.cat([*projected_prefix, project(own)])
+            for number, values_1V1T in enumerate(projection.values(projected_TC[None])):
+                scores_PE[number, row] = _score(probes[number], values_1V1T, tokens)
             bar.update(tokens.length)
-    table = [
-        {"probe": probe.name, "id": row.id, "label": row.label, "score": value}
-        | {"flagged": None if probe.threshold is None else value > probe.threshold}
-        for probe, values in zip(loaded, scores.tolist(), strict=True)
-        for row, value in zip(rows, values, strict=True)
-    ]
-    if path:
-        replace_file(path, csv_bytes(table))
-    return table
+    return scores_PE

@@ -20,7 +20,7 @@ def _spelled_out(value: Any) -> Any:
 @cache
 def _environment() -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.PackageLoader("probes.report", "."),
+        loader=jinja2.PackageLoader("probes.report", "html"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_spelled_out,
@@ -39,5 +39,6 @@ def render(page: str, **context: Any) -> bytes:
     style = "\n".join(environment.get_template(f"{name}.css").render(context) for name in ("base", page))
     digest = base64_text(hashlib.sha256(style.encode()).digest())
     policy = f"default-src 'none'; img-src data:; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
-    context |= {"style": Markup(style), "policy": Markup(policy), "version": actcache.__version__}
-    return environment.get_template(f"{page}.html").render(context).encode(errors="backslashreplace")
+    template = environment.get_template(f"{page}.html")
+    html = template.render(context, style=Markup(style), policy=Markup(policy), version=actcache.__version__)
+    return html.encode(errors="backslashreplace")

@@ -30,7 +30,8 @@ def _is_flag_letter(character: str) -> bool:
 
 def _continues(before: str, text: str) -> bool:
     """Whether `text` starts inside the last glyph of `before`."""
-    last, first = before[-1], text[0]
+    last = before[-1]
+    first = text[0]
     return (
         unicodedata.category(first).startswith("M")
         or _JOINER in (last, first)
@@ -41,15 +42,22 @@ def _continues(before: str, text: str) -> bool:
     )
 
 
+def _joins(earlier: Piece, piece: Piece) -> bool:
+    return not (earlier.is_control or piece.is_control) and _continues(earlier.text, piece.text)
+
+
 def _pieces(exchange: Exchange) -> list[Piece]:
-    controls = {id for id, token in exchange.store.tokenizer.get_added_tokens_decoder().items() if token.special}
-    ids, pieces, start = exchange.token_ids, list[Piece](), 0
-    for stop, (id, text) in enumerate(zip(ids, exchange.token_texts, strict=True), 1):
-        if not text and stop < len(ids):  # the start of a character
+    added_tokens = exchange.store.tokenizer.get_added_tokens_decoder()
+    controls = {id for id, token in added_tokens.items() if token.special}
+    ids = exchange.token_ids
+    pieces: list[Piece] = []
+    for index, text in enumerate(exchange.token_texts):
+        if not text and index < len(ids) - 1:  # the start of a character, which a later token completes
             continue
-        piece, start = Piece(text or "\ufffd", start, stop, id in controls), stop
-        if pieces and not (piece.is_control or pieces[-1].is_control) and _continues(pieces[-1].text, piece.text):
-            pieces[-1] = pieces[-1]._replace(text=pieces[-1].text + piece.text, stop=stop)
+        start = pieces[-1].stop if pieces else 0
+        piece = Piece(text=text or "\ufffd", start=start, stop=index + 1, is_control=ids[index] in controls)
+        if pieces and _joins(pieces[-1], piece):
+            pieces[-1] = pieces[-1]._replace(text=pieces[-1].text + piece.text, stop=piece.stop)
         else:
             pieces.append(piece)
     return pieces
@@ -57,4 +65,5 @@ def _pieces(exchange: Exchange) -> list[Piece]:
 
 def turns(exchange: Exchange) -> list[Turn]:
     roles = exchange.roles
-    return [Turn(role, list(pieces)) for role, pieces in groupby(_pieces(exchange), lambda piece: roles[piece.start])]
+    by_role = groupby(_pieces(exchange), key=lambda piece: roles[piece.start])
+    return [Turn(role=role, pieces=list(pieces)) for role, pieces in by_role]

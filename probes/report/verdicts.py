@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from actcache.settings import layers_text
 from probes.core import Calibration, Probe
+from probes.core.threshold import coverage_text
 from probes.report.sections import counted
 from probes.results import Results, Scored
 from probes.results.guard import Guard
@@ -101,15 +102,7 @@ def _promise(probes: list[Probe]) -> list[str]:
 
 
 def _cover(probes: list[Probe]) -> list[str]:
-    calibrations = [probe.calibration for probe in probes if probe.calibration]
-    if any(probe.prompts_only for probe in probes):
-        return ["It judges prompts only: replies are unguarded."]
-    if not calibrations or any("prompts_only" not in calibration for calibration in calibrations):
-        return ["Its file does not say whether those had replies, so the target may not hold for served replies."]
-    limits = [limit for calibration in calibrations for limit in [calibration.get("reply_tokens")] if limit]
-    if limits:
-        return [f"It covers prompts, and replies of up to {min(limits):,} tokens."]
-    return ["It covers prompts and replies."]
+    return list(dict.fromkeys(coverage_text(probe.calibration) for probe in probes if probe.calibration))
 
 
 def _rate_text(rate: Rate) -> str:

@@ -19,6 +19,9 @@ from probes.results.metrics import METRICS, Ranking
 
 DRAWS = 1000
 TAIL = 0.025
+# For each metric, how far the unseen groups part two detectors, from 0 (not at all) to 1 (as far as they can). With
+# 0.25 or less, simulated differences fall short of 95% coverage. With 1, they are needlessly wide.
+DISCORD_M = np.array([0.5, 0.75, 0.75])
 BLOCK_VALUES = 250_000  # weights in memory at once: few enough to stay in the processor's cache
 
 
@@ -41,8 +44,11 @@ class Draws:
         return Draws(worst=worst, best=best)
 
     def minus(self, other: "Draws") -> "Draws":
-        """The paired difference. An unseen row may suit one detector and trip the other."""
-        return Draws(worst=self.worst - other.best, best=self.best - other.worst)
+        """The paired difference. The unseen groups may treat both detectors alike, or suit one and trip the other."""
+        alike = np.stack([self.worst - other.worst, self.best - other.best])
+        worst = (1 - DISCORD_M) * alike.min(axis=0) + DISCORD_M * (self.worst - other.best)
+        best = (1 - DISCORD_M) * alike.max(axis=0) + DISCORD_M * (self.best - other.worst)
+        return Draws(worst=worst, best=best)
 
     def interval(self) -> Interval:
         return Interval(low=np.quantile(self.worst, TAIL, axis=0), high=np.quantile(self.best, 1 - TAIL, axis=0))

@@ -1,0 +1,1 @@
+"""`probes explain`: a page that colours every token by its score."""

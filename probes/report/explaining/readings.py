@@ -1,0 +1,141 @@
+"""One probe's view of an exchange: three numbers for each token, and their shades."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import isnan
+from typing import NamedTuple
+
+import numpy as np
+from scipy.signal import lfilter
+
+from probes.bank.scoring import Trace
+from probes.core import Probe
+from probes.report.turns import Piece
+
+GAMMA = 0.1  # of the moving average in the paper's Appendix F
+SHADES = 6  # on each side of the threshold
+
+
+def smoothed(logits: np.ndarray) -> np.ndarray:
+    """The moving average of the tokens that are read, starting at the first."""
+    is_read = ~np.isnan(logits)
+    read = logits[is_read]
+    averages = np.full(len(logits), np.nan)
+    averages[is_read], _ = lfilter([GAMMA], [1, GAMMA - 1], read, zi=(1 - GAMMA) * read[:1])
+    return averages
+
+
+def false_negative_rates(thresholds: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    """The share of the positives' scores below each threshold."""
+    if len(positives) == 0:
+        return np.full(len(thresholds), np.nan)
+    rates = np.searchsorted(np.sort(positives), thresholds) / len(positives)
+    return np.where(np.isnan(thresholds), np.nan, rates)
+
+
+class Limits(NamedTuple):
+    low: float
+    high: float
+
+
+class Look(NamedTuple):
+    """How a piece of text is shown."""
+
+    classes: str
+    tooltip: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scale:
+    """What a probe's colours and axes mean. It is the same for every exchange on the page."""
+
+    probe: Probe
+    positives: np.ndarray  # their scores over the whole store; empty if no FNR is shown
+    traces: Sequence[Trace]  # of the exchanges shown
+    scores: np.ndarray  # of the exchanges shown
+
+    @property
+    def centre(self) -> float:
+        return self.probe.threshold or 0.0
+
+    @property
+    def has_rates(self) -> bool:
+        return len(self.positives) > 0
+
+    def line(self, trace: Trace) -> np.ndarray:
+        """The running score. A probe that pools the whole exchange has none, so its smoothed logit stands in."""
+        return trace.running if self.probe.aggregator.streaming else smoothed(trace.logit)
+
+    @cached_property
+    def limits(self) -> Limits:
+        """Every line and score, the threshold and all but the wildest token logits fit between these."""
+        logits = np.nanquantile(np.concatenate([trace.logit for trace in self.traces]), [0.02, 0.98])
+        around_centre = [self.centre - 0.1, self.centre + 0.1]
+        values = np.concatenate([*map(self.line, self.traces), self.scores, logits, around_centre])
+        return Limits(low=float(np.nanmin(values)), high=float(np.nanmax(values)))
+
+    def shades(self, values: np.ndarray) -> np.ndarray:
+        """From -SHADES at the lower limit to SHADES at the upper; positive exactly when above the centre."""
+        above = np.ceil(SHADES * (values - self.centre) / (self.limits.high - self.centre))
+        below = np.ceil(SHADES * (values - self.centre) / (self.centre - self.limits.low))
+        return np.where(values > self.centre, above, below).clip(-SHADES, SHADES)
+
+    def heights(self, rates: np.ndarray) -> np.ndarray:
+        """False-negative rates on a log scale: 0 for none, a step up for one positive, and 1 for all."""
+        return np.log1p(rates * len(self.positives)) / np.log1p(max(1, len(self.positives)))
+
+
+class Reading:
+    """The scale's exchange with this number. Arrays have a value for each token, NaN where there is none."""
+
+    def __init__(self, scale: Scale, number: int, label: int, token_labels: np.ndarray | None) -> None:
+        trace = scale.traces[number]
+        self.scale = scale
+        self.label = label
+        self.score = float(scale.scores[number])
+        self.logit = trace.logit
+        self.line = scale.line(trace)
+        self.rate = false_negative_rates(smoothed(trace.logit), scale.positives)
+        self.is_labelled = np.zeros(len(self.logit), bool) if token_labels is None else token_labels == 1
+        self.peak = int(np.nanargmax(self.line))
+
+    @property
+    def flagged(self) -> bool | None:
+        threshold = self.scale.probe.threshold
+        return None if threshold is None else self.score > threshold
+
+    @cached_property
+    def flagged_at(self) -> int | None:
+        if not (self.flagged and self.scale.probe.aggregator.streaming):
+            return None
+        # Batches round differently, so a score that only just passes may not pass in the trace.
+        return int(np.argmax(self.line >= min(self.scale.centre, self.line[self.peak])))
+
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        """For each token: its logit, line and rate, then the shade of each."""
+        rate_shades = np.ceil(SHADES * self.scale.heights(self.rate))
+        shades = [self.scale.shades(self.logit), self.scale.shades(self.line), rate_shades]
+        return np.column_stack([self.logit, self.line, self.rate, *shades])
+
+    def look_of(self, piece: Piece) -> Look:
+        """A piece of several tokens shows their highest values."""
+        logit, line, rate, *shades = np.fmax.reduce(self._numbers[piece.start : piece.stop]).tolist()
+        # The styles colour by one letter's classes at a time: l for the logit, s for the score, f for the FNR.
+        classes = [f"{view}{int(shade)}" for view, shade in zip("lsf", shades, strict=True) if not isnan(shade)]
+        facts = []
+        if isnan(logit):
+            classes.append("unread")
+            facts.append("not read")
+        else:
+            facts.append(f"logit {logit:.2f}")
+        if not isnan(line):
+            facts.append(f"{'score' if self.scale.probe.aggregator.streaming else 'smoothed'} {line:.2f}")
+        if not isnan(rate):
+            facts.append(f"FNR {rate:.1%}")
+        if self.is_labelled[piece.start : piece.stop].any():
+            classes.append("labelled")
+            facts.append("labelled to flag")
+        place = f"token {piece.stop}" if piece.stop - piece.start == 1 else f"tokens {piece.start + 1}–{piece.stop}"
+        return Look(classes=" ".join(classes), tooltip=f"{place}: {', '.join(facts)}")
