@@ -1,3 +1,4 @@
+from .adapters import without_adapter as without_adapter
 from .configs import caps_attention as caps_attention, context_of as context_of, rope_switch as rope_switch
 from .digests import file_digest as file_digest
 from .files import adapter_folder as adapter_folder, config_folder as config_folder
@@ -18,7 +19,6 @@ from .loading import (
     load_tokenizer as load_tokenizer,
     pick_dtype as pick_dtype,
     weight_signature as weight_signature,
-    without_adapter as without_adapter,
 )
 from .record import (
     RENDERING as RENDERING,
@@ -30,11 +30,12 @@ from .record import (
 from .reference import Reference as Reference, reference_of as reference_of
 from .rendering import Renderer as Renderer, transcript as transcript
 from .replies import sampling_used as sampling_used, write_replies as write_replies
+from .site_checks import check_hooks as check_hooks, leaves_activations as leaves_activations
 from .sites import (
+    Tap as Tap,
     cache_keyword as cache_keyword,
-    check_hooks as check_hooks,
     hooked as hooked,
-    leaves_activations as leaves_activations,
+    tap_of as tap_of,
 )
 from .tokens import Tokens as Tokens, mark_shared as mark_shared
 from .turns import plain_text as plain_text

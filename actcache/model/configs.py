@@ -13,6 +13,13 @@ def caps_attention(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
 
 
+def looks_ahead(config: Any) -> bool:
+    """Whether the config says that a token of text sees later ones, as in an embedding model."""
+    config = config.get_text_config()
+    bidirectional = getattr(config, "use_bidirectional_attention", False) in (True, "all")
+    return bidirectional or getattr(config, "is_causal", True) is False
+
+
 def rope_switch(config: Any) -> int | None:
     """The length past which the rotary embedding changes for every token of a batch, as Phi-3's longrope does.
 

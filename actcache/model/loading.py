@@ -1,66 +1,59 @@
 """Loading a tokenizer, a config, or a model with its adapter, so that nothing is silently left out."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from transformers.quantizers import AutoHfQuantizer
 
 from actcache.errors import UserError
-from actcache.model.configs import caps_attention
-from actcache.model.files import adapter_folder, config_folder, weights_folder
-from actcache.model.sites import decoder_layers
+from actcache.model.adapters import adapter_config, attach_adapter, decoder_name, without_adapter as without_adapter
+from actcache.model.configs import caps_attention, looks_ahead
+from actcache.model.explaining import loading
+from actcache.model.files import config_folder, read_json, tokenizer_folder, weights_folder
+from actcache.model.sites import decoder_layers, tap_of, unsupported
 from actcache.settings import ModelSpec
 from actcache.support.devices import cpu_supports, pick_device
-from actcache.support.extras import import_extra
+
+# Multimodal families that are loaded as their text class, because their other parts need further libraries.
+TEXT_SIDE_ONLY = ("gemma3n",)
 
 
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise UserError(f"{name} does not fit in this GPU's memory. Use --device spread over several.") from error
-    except (ValueError, RuntimeError, OSError, SafetensorError) as error:
-        if "trust_remote_code" in str(error):
-            raise UserError(f"{name} runs its own code. If you trust it, pass --trust-remote-code.") from error
-        raise UserError(f"Cannot load {name}: {' '.join(str(error).split())[:400]}") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
-def load_config(spec: ModelSpec) -> Any:
-    """The language model's own config."""
-    with _loading(spec.name):
+def _whole_config(spec: ModelSpec) -> Any:
+    with loading(spec.name):
         config = transformers.AutoConfig.from_pretrained(config_folder(spec), trust_remote_code=spec.trust_remote_code)
     if config.is_encoder_decoder:
         raise UserError(f"{spec.name} is an encoder-decoder. actcache needs a decoder-only language model.")
-    return config.get_text_config()
+    text = config.get_text_config()
+    text.dtype = text.dtype or config.dtype
+    return config
 
 
-def load_tokenizer(spec: ModelSpec) -> Any:
-    with _loading(spec.name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            config_folder(spec), trust_remote_code=spec.trust_remote_code
-        )
-    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
-        raise UserError(f"{spec.name} has no usable tokenizer.json. Save its tokenizer beside the weights.")
-    return tokenizer
+def load_config(spec: ModelSpec) -> Any:
+    """The config of the text model, which is all of a model that reads only text."""
+    return _whole_config(spec).get_text_config()
 
 
 def load_generation_config(spec: ModelSpec) -> Any:
     folder = config_folder(spec)
-    with _loading(spec.name):
+    with loading(spec.name):
         if (folder / "generation_config.json").exists():
             return transformers.GenerationConfig.from_pretrained(folder)
-        return transformers.GenerationConfig.from_model_config(load_config(spec))
+        return transformers.GenerationConfig.from_model_config(_whole_config(spec))
+
+
+def load_tokenizer(spec: ModelSpec) -> Any:
+    folder = tokenizer_folder(spec)
+    with loading(spec.name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
+        raise UserError(f"{spec.name} has no usable tokenizer.json. Save its tokenizer beside the weights.")
+    of_processor = folder / "chat_template.json"  # where some multimodal models keep their only template
+    if not tokenizer.chat_template and of_processor.exists():
+        tokenizer.chat_template = read_json(of_processor).get("chat_template")
+    return tokenizer
 
 
 def pick_dtype(spec: ModelSpec, config: Any) -> str:
@@ -75,67 +68,104 @@ def pick_dtype(spec: ModelSpec, config: Any) -> str:
     return "bfloat16" if fast else "float32"
 
 
+def _config_to_load(spec: ModelSpec) -> Any:
+    config = _whole_config(spec)
+    if config.model_type not in TEXT_SIDE_ONLY:
+        return config
+    text = config.get_text_config()
+    if hasattr(config, "quantization_config"):
+        text.quantization_config = config.quantization_config
+    return text
+
+
+def _auto_class(config: Any) -> Any:
+    """Mistral-3 and Qwen3-VL have no causal class, but their multimodal class reads and writes plain text too."""
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _device_map(spec: ModelSpec) -> Any:
+    return "auto" if spec.device == "spread" else {"": pick_device(spec.device)}
+
+
+def empty_model(spec: ModelSpec) -> Any:
+    """The model's modules with no weights in them."""
+    config = _config_to_load(spec)
+    with loading(spec.name), torch.device("meta"):
+        return _auto_class(config).from_config(config, trust_remote_code=spec.trust_remote_code)
+
+
 def model_bytes(spec: ModelSpec, config: Any) -> int:
-    with _loading(spec.name), torch.device("meta"):
-        shell = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=spec.trust_remote_code)
-    return shell.num_parameters() * getattr(torch, pick_dtype(spec, config)).itemsize
+    """The memory that the weights take, if they are not quantised."""
+    return empty_model(spec).num_parameters() * getattr(torch, pick_dtype(spec, config)).itemsize
+
+
+def check_config(spec: ModelSpec, sites: Sequence[str]) -> None:
+    """Refuse whatever the model's and the adapter's configs show to be unusable. No weights of the model are read."""
+    _check_quantisation(spec, _whole_config(spec))
+    model = empty_model(spec)
+    config = model.config.get_text_config()
+    for layer in decoder_layers(model):
+        for site in sites:
+            tap_of(layer, site, config)
+    if looks_ahead(config):
+        raise unsupported(type(model).__name__, "it is not causal")
+    if spec.adapter:
+        adapter_config(spec.adapter)
+
+
+def _check_quantisation(spec: ModelSpec, config: Any) -> None:
+    """transformers would load a checkpoint of an unknown kind as if it were not quantised."""
+    described = getattr(config, "quantization_config", None)
+    described = described or getattr(config.get_text_config(), "quantization_config", None)
+    if not described:
+        return
+    method = described.get("quant_method", "bitsandbytes")
+    with loading(f"{spec.name}, which is quantised with {method},"):
+        if not AutoHfQuantizer.supports_quant_method(described):
+            raise UserError(
+                f"{spec.name} is quantised with {method}, which transformers cannot load. Use another copy of the model."
+            )
+        quantizer = AutoHfQuantizer.from_config(dict(described), pre_quantized=True)
+        quantizer.validate_environment(device_map=_device_map(spec), weights_only=True)
 
 
 def load_model(spec: ModelSpec) -> Any:
-    """The causal LM in eval mode, with its adapter in place."""
-    config = load_config(spec)
-    with _loading(spec.name):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    """The language model in eval mode, with its adapter in place."""
+    config = _config_to_load(spec)
+    _check_quantisation(spec, config)
+    with loading(spec.name):
+        model, report = _auto_class(config).from_pretrained(
             weights_folder(spec),
-            dtype=getattr(torch, pick_dtype(spec, config)),
-            device_map="auto" if spec.device == "spread" else {"": pick_device(spec.device)},
+            config=config,
+            dtype=getattr(torch, pick_dtype(spec, config.get_text_config())),
+            device_map=_device_map(spec),
             attn_implementation="eager" if caps_attention(config) else None,
             use_safetensors=True,
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
         )
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("lm_head")):
+    decoder = decoder_name(model)
+    missing = sorted(key for key in report["missing_keys"] if key.startswith(decoder))
+    if missing:
         raise UserError(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. Use a complete checkpoint.")
+    # Activations need no head, but replies from a random one would be noise.
+    model.lacks_head = any("lm_head" in key for key in report["missing_keys"])
+    # Training with gradient checkpointing leaves `use_cache: false` in a checkpoint.
+    model.config.get_text_config().use_cache = True
+    model.generation_config.use_cache = True
     if spec.adapter:
-        _attach_adapter(model, spec.adapter)
+        attach_adapter(model, spec.adapter)
     return model.eval()
-
-
-def _attach_adapter(model: Any, name: str) -> None:
-    peft, folder = import_extra("peft", "peft"), adapter_folder(name)
-    with _loading(f"the adapter {name}"):
-        config = peft.PeftConfig.from_pretrained(folder)
-        # These act in PEFT's own forward, which the hooks' pass leaves out.
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise UserError(f"The adapter {name} adds or waits for tokens. Use a weight adapter such as plain LoRA.")
-        config.inference_mode = True
-        wrapped = peft.PeftModel(model, config)
-        report = peft.set_peft_model_state_dict(wrapped, load_file(folder / "adapter_model.safetensors"))
-    if wrong := [key for key in report.missing_keys if ".default" in key] + report.unexpected_keys:
-        raise UserError(
-            f"The adapter {name} does not fit this model: {len(wrong)} weights are missing or unexpected, "
-            f"such as {wrong[0]}. Use the model that it was trained on."
-        )
-
-
-@contextmanager
-def without_adapter(model: Any) -> Iterator[None]:
-    """Run the base model alone, in every thread. A model with no adapter is left as it is."""
-    adapted = [module for module in model.modules() if getattr(module, "_disable_adapters", None) is False]
-    for module in adapted:
-        module.enable_adapters(False)
-    try:
-        yield
-    finally:
-        for module in adapted:
-            module.enable_adapters(True)
 
 
 def weight_signature(model: Any) -> str:
     """A hash of the signs of some base weights: the same in any dtype, and with or without an adapter."""
     hasher = hashlib.blake2b(digest_size=12)
     for layer in decoder_layers(model):
-        weight = next(value for name, value in layer.named_parameters() if value.ndim == 2 and "lora_" not in name)
-        if not weight.is_meta:  # offloaded
-            hasher.update(weight.detach()[:8].signbit().cpu().numpy().tobytes())
+        matrices = [value for name, value in layer.named_parameters() if value.ndim == 2 and "lora_" not in name]
+        if matrices and not matrices[0].is_meta:  # a quantised layer may have none, and an offloaded one no values
+            hasher.update(matrices[0].detach()[:8].float().signbit().cpu().numpy().tobytes())
     return hasher.hexdigest()

@@ -35,6 +35,8 @@ def write_replies(model: Any, prompts: Sequence[np.ndarray], sampling: Sampling,
 
     The same prompts and seed give the same replies. A reply also ends where the model's context does.
     """
+    if getattr(model, "lacks_head", False):
+        raise UserError("This checkpoint has no language-model head, so it cannot write replies. Use a complete one.")
     sampling = sampling_used(sampling, model.generation_config)
     rooms = [_room_after(len(prompt), model, sampling) for prompt in prompts]
     replies: dict[int, np.ndarray] = {}
