@@ -177,9 +177,9 @@ def with_adapter_inside(model, tmp_path):
 
 UP = "model.layers.1.mlp.up_proj.weight"
 UNUSABLE = {
-    "do not add up": lambda _, path: tiny.save_model(path / "m", "granite", residual_multiplier=0.5),
+    "do not add up": lambda _, path: tiny.save_model(path / "m", "bloom"),
     "not causal": lambda _, path: tiny.save_model(path / "m", "gemma3_text", use_bidirectional_attention=True),
-    "no known mlp block": lambda _, path: tiny.save_model(path / "m", "bert"),
+    "no known mlp block": lambda _, path: tiny.save_model(path / "m", "bert", is_decoder=True),
     "tokens that the model lacks": lambda _, path: tiny.save_model(path / "m", vocab_size=200, pad_token_id=0),
     "lacks 1 weights": lambda model, path: edited(model, path, lambda weights: weights.pop(UP)),
     "non-finite": lambda model, path: edited(model, path, lambda weights: weights[UP].fill_(torch.nan)),

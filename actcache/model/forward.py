@@ -105,13 +105,16 @@ class Forward:
 
     def batches(self, exchanges: Sequence[Tokens]) -> Iterator[list[Tokens]]:
         """Runs of consecutive exchanges. They should come ordered by prefix, then longest first."""
-        for alone, run in groupby(exchanges, self._runs_alone):
-            if alone:
-                yield from ([tokens._replace(shared=0)] for tokens in run)
-                continue
-            usable = run if self.shares else (tokens._replace(shared=0) for tokens in run)
-            for _, group in groupby(usable, lambda tokens: tokens.prefix):
-                yield from self._cut(list(group))
+        usable = [
+            tokens if self.shares and not self._runs_alone(tokens) else tokens._replace(shared=0)
+            for tokens in exchanges
+        ]
+        for _, members in groupby(usable, lambda tokens: (tokens.prefix, self._runs_alone(tokens))):
+            group = list(members)
+            if self._runs_alone(group[0]):
+                yield from ([tokens] for tokens in group)
+            else:
+                yield from self._cut(group)
 
     def _cut(self, group: list[Tokens]) -> Iterator[list[Tokens]]:
         shared = group[0].shared

@@ -126,7 +126,7 @@ def _check_quantisation(spec: ModelSpec, config: Any) -> None:
     with loading(f"{spec.name}, which is quantised with {method},"):
         if not AutoHfQuantizer.supports_quant_method(described):
             raise UserError(
-                f"{spec.name} is quantised with {method}, which transformers cannot load. Use another copy of the model."
+                f"{spec.name} is quantised with {method}, which transformers cannot load. Use another checkpoint."
             )
         quantizer = AutoHfQuantizer.from_config(dict(described), pre_quantized=True)
         quantizer.validate_environment(device_map=_device_map(spec), weights_only=True)

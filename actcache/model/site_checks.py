@@ -53,7 +53,7 @@ class _Stream:
             states.append(output_RTH / scalar.float().cpu())
         for mixed_RTH, laurel_RTH in zip(self.before_mlp, self.laurel, strict=True):
             states.append(mixed_RTH * math.sqrt(2) - laurel_RTH)
-        return states
+        return [state for state in states if state.any()]  # zero plus a block's output is the input of its norm
 
 
 def check_hooks(model: Any, sites: Sequence[str] = SITES) -> None:

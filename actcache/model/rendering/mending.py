@@ -41,10 +41,22 @@ def attempt(template: ChatTemplate, stand_ins: StandIns, row: Row, occasion: Occ
     return Text(
         text=text,
         typed=stand_ins.places(hidden),
-        located=[place for place in located if place.start < place.stop],
+        located=_owned(located),
         lost=[piece for piece in pen.pieces if piece.required and id(piece) not in whole],
         forms=forms,
     )
+
+
+def _owned(located: list[Located]) -> list[Located]:
+    """Without the switches, which take up no text, and without a call's name where it heads the tool's result."""
+    owned = []
+    seen = set()
+    for place in located:
+        repeats_call = place.piece.kind is Kind.CALL and id(place.piece) in seen
+        if place.start < place.stop and not repeats_call:
+            owned.append(place)
+        seen.add(id(place.piece))
+    return owned
 
 
 def as_served(row: Row, attempt: Attempt) -> Text:
