@@ -1,22 +1,13 @@
 """Which activations a probe reads."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from actcache import UserError
-from actcache.encodings import Statistics
 from actcache.model import ModelIdentity, same_model
-from actcache.settings import ROLES, SITES, Names, layers_text, pick
-
-if TYPE_CHECKING:
-    from actcache import Store
+from actcache.settings import ROLES, SITES, Names, pick
 
 
 @dataclass(frozen=True)
@@ -35,41 +26,13 @@ class Features:
         return [(site, layer) for site in self.sites for layer in self.layers]
 
     def keeps(self, role_indices: np.ndarray) -> np.ndarray:
+        """Whether each token is read, given its index into ROLES."""
         return np.array([role in self.roles for role in ROLES])[role_indices]
 
-    def statistics(self, store: Store) -> Statistics:
-        indices = [store.layers.index(layer) for layer in self.layers]
-        pairs = [torch.stack(store.statistics(site))[:, indices] for site in self.sites]
-        return Statistics(*torch.cat(pairs, 1))
-
-    def affine(self, store: Store) -> tuple[Tensor, Tensor]:
-        """The offset and gain [L, H] that decode this store."""
-        return store.encoding.affine(self.statistics(store))
-
-    def check(self, store: Store, model: ModelIdentity) -> None:
-        """Refuse a store that lacks these activations of that model. An adapter makes no difference."""
-        check_model(store.manifest.contents.model, model, f"The store {store.name}")
-        if not set(self.sites) <= set(store.sites):
-            raise UserError(
-                f"The store {store.name} has the sites {','.join(store.sites)}, and {self.site} is needed. "
-                "Extract it with that site."
-            )
-        if not set(self.layers) <= set(store.layers):
-            raise UserError(
-                f"The store {store.name} has the layers {layers_text(store.layers)}, "
-                f"and {layers_text(self.layers)} are needed. Extract it with those layers."
-            )
-
-    def lengths(self, store: Store) -> np.ndarray:
-        """How many tokens of each exchange are read."""
-        if self.roles == ROLES:
-            return store.array("length")
-        lengths = np.array([self.keeps(exchange.role_indices).sum() for exchange in store])
-        self.refuse_empty(lengths, store.ids, store.name)
-        return lengths
-
     def refuse_empty(self, lengths: np.ndarray, ids: Sequence[str], name: str) -> None:
-        if len(empty := np.flatnonzero(lengths == 0)):
+        """Refuse exchanges of which no token is read. `lengths` counts those that are."""
+        empty = np.flatnonzero(lengths == 0)
+        if len(empty):
             raise UserError(
                 f"{len(empty)} exchanges of {name}, such as '{ids[empty[0]]}', have no token with the role "
                 f"{' or '.join(self.roles)}. Fit with more --roles, or leave those rows out."
@@ -78,11 +41,16 @@ class Features:
 
 def pick_sites(names: Names) -> tuple[str, ...]:
     """Sites, or sites joined by +, each in its usual spelling."""
-    names = names.split(",") if isinstance(names, str) else names or [""]
-    return tuple(dict.fromkeys("+".join(pick("site", name.split("+"), SITES)) for name in map(str.strip, names)))
+    listed = names.split(",") if isinstance(names, str) else names
+    picked = []
+    for name in listed or [""]:
+        parts = pick("site", name.strip().split("+"), SITES)
+        picked.append("+".join(parts))
+    return tuple(dict.fromkeys(picked))
 
 
 def check_model(found: ModelIdentity, needed: ModelIdentity, what: str) -> None:
+    """Refuse another base model. An adapter makes no difference. `what` names the source of `found`."""
     if not same_model(found, needed):
         both_whole = found.content and needed.content
         digests = [str(model.content if both_whole else model.weights)[:8] for model in (found, needed)]

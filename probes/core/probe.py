@@ -17,7 +17,7 @@ from actcache.support import digest, parse
 from probes.aggregators import AGGREGATORS, Aggregator
 from probes.core.features import Features
 from probes.core.target import Target
-from probes.core.tensor_file import DamagedFileError, checksum, dump_tensors, read_tensors
+from probes.core.tensor_file import checksum, dump_tensors, read_tensors
 from probes.core.threshold import Calibration
 
 SUFFIX = ".safetensors"
@@ -30,7 +30,7 @@ def _no_fingerprints() -> Tensor:
     return torch.zeros(0, dtype=torch.long)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Probe:
     """Weights on a model's raw activations, and the aggregator that turns their logits into a score.
 
@@ -109,7 +109,7 @@ class Probe:
         """What format 1 lacks takes its default."""
         tensors, described = read_tensors(path)
         if "aggregator" not in described:
-            raise DamagedFileError(f"{path} is not a probe file. Give a file that probes fit or calibrate wrote.")
+            raise UserError(f"{path} is not a probe file. Give a file that probes fit or calibrate wrote.")
         name = described.pop("aggregator")
         if name not in AGGREGATORS:
             raise UserError(f"{path} uses the aggregator '{name}', which this actcache lacks. Upgrade actcache.")

@@ -16,10 +16,6 @@ from actcache.support import parse, seal, unseal
 FORMAT_VERSION = 2
 
 
-class DamagedFileError(UserError):
-    """The file is not what was written, or is of another kind."""
-
-
 class Contents(NamedTuple):
     tensors: dict[str, Tensor]
     described: dict[str, Any]
@@ -42,7 +38,7 @@ def dump_tensors(tensors: dict[str, Tensor], described: dict[str, Any]) -> bytes
 
 
 def read_tensors(path: Path) -> Contents:
-    damaged = DamagedFileError(
+    damaged = UserError(
         f"{path} is not a probe file, or is damaged. "
         "Copy it again from its source, or delete it and then repeat the command that wrote it."
     )
