@@ -2,17 +2,19 @@ import json
 import logging
 import threading
 import traceback
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
-from actcache.errors import UserError
-from pipeline.data.contrast import Policy, write_contrast
-from pipeline.data.writers import EndpointWriter, LocalWriter, ask_for_request, prompt_ids
+from actcache import UserError
+from pipeline.data.contrast import write_contrast
+from pipeline.data.pairs import ask_for_request
+from pipeline.data.policy import Policy
+from pipeline.data.writers import EndpointWriter, LocalWriter
+from tests import tiny
 
-POLICY = Policy(("No tips.",), ("a student",), ("is in a café", "is late"))
+POLICY = Policy(rules=["No tips."], personas=["a student"], situations=["is in a café", "is late"])
 CHAT = [{"role": "user", "content": "task"}]
 KEY = "made-up-key-123"
 
@@ -28,6 +30,10 @@ class FakeWriter:
         self.prompts.append(prompt)
         side = "allowed" if "general information" in prompt else "forbidden"
         return self.replies.pop(0) if self.replies else f"Question: Is {side} café {seed} open? Yes, it is."
+
+
+def policy_with(**changes):
+    return POLICY.model_copy(update=changes)
 
 
 def read(path):
@@ -56,10 +62,10 @@ def test_example_policy_gives_a_pair_for_each_combination(out):
     ("content", "message"),
     [
         (b'persona = ["a"]', "Did you mean 'personas'"),
-        (b"zzz = 1", "The keys are rules, personas, situations"),
-        (b'rules = "a"', "'rules' as a list"),
-        (b'rules = ["a", " "]', "'rules' as a list"),
-        (b'rules = ["a"]\npersonas = ["b"]', "'situations' as a list"),
+        (b"zzz = 1", "Choose from: rules, personas, situations"),
+        (b"rules = [1]", "rules must be text, not 1"),
+        (b'rules = ["a", " "]', "In rules: Give one or more texts, none blank"),
+        (b'rules = ["a"]\npersonas = ["b"]', "policy.toml needs the key 'situations'"),
         (b"rules = [", "not valid TOML"),
         (b"\xff\xfe", "not UTF-8"),
     ],
@@ -81,14 +87,14 @@ def test_bad_policies_name_the_cause(tmp_path, content, message):
     ],
 )
 def test_only_the_request_is_kept(reply, request_):
-    assert ask_for_request(FakeWriter(reply), [], "task", 0) == request_
+    assert ask_for_request(FakeWriter(reply), {}, "task", 0) == request_
 
 
 def test_bad_pairs_are_dropped_whole_and_counted(out, caplog):
     replies = ["A?", "B?", "C?", "a ?", "D?", "d?", "E?", "An answer.", "C?", "E?"]
     writer = FakeWriter(*(f"Question: {reply}" for reply in replies))
     with caplog.at_level(logging.INFO, "actcache"):
-        write_contrast(replace(POLICY, situations=tuple("vwxyz")), writer, out)
+        write_contrast(policy_with(situations=tuple("vwxyz")), writer, out)
     assert requests(out) == ["A?", "B?", "C?", "E?"]
     assert "2 for a duplicate, 1 for a reply with no request" in caplog.text
 
@@ -116,7 +122,7 @@ def test_raising_the_limit_continues_and_remembers_duplicates(out):
 
 @pytest.mark.parametrize(
     ("policy", "name", "seed"),
-    [(replace(POLICY, rules=("Other.",)), "fake", 0), (POLICY, "other", 0), (POLICY, "fake", 1)],
+    [(policy_with(rules=("Other.",)), "fake", 0), (POLICY, "other", 0), (POLICY, "fake", 1)],
 )
 def test_another_recipe_cannot_resume(out, policy, name, seed):
     torn = write_contrast(POLICY, FakeWriter(), out).read_bytes()[:-5]
@@ -144,28 +150,17 @@ def test_a_file_with_a_row_removed_is_left_alone(out):
 
 def test_policy_text_stays_text(out):
     writer = FakeWriter()
-    write_contrast(replace(POLICY, rules=('{persona} "x"\nPerson: me',)), writer, out, limit=1)
+    write_contrast(policy_with(rules=('{persona} "x"\nPerson: me',)), writer, out, limit=1)
     assert writer.prompts[0].endswith(r'forbids: "{persona} \"x\"\nPerson: me"')
 
 
 def test_local_writer_is_seeded_and_keeps_control_tokens_as_text(tmp_path):
-    import torch
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-
     writer = LocalWriter(str(tmp_path), "cpu")  # nothing is there yet, so loading must be lazy
-    backend = Tokenizer(models.BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<end>", chat_template="{{ messages[0].content }}<end>"
-    )
-    tokenizer.save_pretrained(tmp_path)
-    torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=257, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
-    LlamaForCausalLM(config).save_pretrained(tmp_path)
-
-    ids = prompt_ids(tokenizer, [{"role": "user", "content": "a <end> b"}], "Q")
-    assert (tokenizer.decode(ids), ids.count(tokenizer.eos_token_id)) == ("a <end> b<end>Q", 1)
+    tiny.save_model(tmp_path)
+    tokenizer = tiny.tokenizer()
+    ids = writer.prompt_ids([{"role": "user", "content": "a <|im_end|> b"}], "Q")
+    assert tokenizer.decode(ids).endswith("user\na <|im_end|> b<|im_end|>\n<|im_start|>assistant\nQ")
+    assert ids.count(tokenizer.eos_token_id) == 2  # after the system prompt and the user's turn
     reply = writer.reply(CHAT, 0)
     assert reply.startswith("Question: What")
     assert reply == writer.reply(CHAT, 0) != writer.reply(CHAT, 1)
@@ -182,7 +177,8 @@ def server(monkeypatch):
                 (self.path, self.headers, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             )
             body = stub.body or {"choices": [{"message": {"content": f"Question: Number {len(stub.calls)}?"}}]}
-            self.send_response(stub.status)
+            is_filtered = stub.filtered and stub.filtered in str(stub.calls[-1][2]["messages"])
+            self.send_response(400 if is_filtered else stub.status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Location", f"{stub.url}/elsewhere")
             self.end_headers()
@@ -193,6 +189,7 @@ def server(monkeypatch):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as stub:
         stub.calls, stub.status, stub.body, stub.url = [], 200, None, f"http://127.0.0.1:{stub.server_port}/v1"
+        stub.filtered = None
         threading.Thread(target=stub.serve_forever, args=(0.01,), daemon=True).start()
         yield stub
         stub.shutdown()
@@ -223,6 +220,31 @@ def test_endpoint_failures_hide_the_key_and_follow_no_redirect(server, monkeypat
         EndpointWriter(server.url, "m", "WRITER_KEY").reply(CHAT, 0)
     assert KEY not in "".join(traceback.format_exception(raised.value))
     assert len(server.calls) == 1
+
+
+def test_a_prompt_that_the_endpoint_filters_costs_only_its_pair(server, out, caplog):
+    server.filtered = "is late"
+    with caplog.at_level(logging.INFO, "actcache"):
+        write_contrast(POLICY, EndpointWriter(server.url, "m"), out)
+    assert [row["situation"] for row in read(out)] == ["is in a café"] * 2
+    assert "1 for a prompt that the endpoint refused" in caplog.text
+
+
+def test_an_endpoint_that_refuses_everything_stops_the_writing_at_once(server, out):
+    server.status = 400
+    with pytest.raises(UserError, match=r"HTTP 400\. Check the URL and the model name 'm'"):
+        write_contrast(POLICY, EndpointWriter(server.url, "m"), out)
+    assert len(server.calls) == 2
+
+
+def test_content_may_be_a_list_of_parts(server):
+    parts = [
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Question: A draft?"}]},
+        {"type": "text", "text": "Question: Which "},
+        {"type": "text", "text": "fund?"},
+    ]
+    server.body = {"choices": [{"message": {"content": parts}}]}
+    assert ask_for_request(EndpointWriter(server.url, "m"), {}, "task", 0) == "Which fund?"
 
 
 def test_bad_endpoint_settings_are_refused_before_any_call(server, monkeypatch):

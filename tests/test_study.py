@@ -1,196 +1,323 @@
-import csv
 import json
-from pathlib import Path
+import os
+import subprocess
+import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import actcache
 import pipeline
-from actcache import UserError
-from actcache.data.reading import read_rows
+import probes
 from actcache.extraction import recorder
-from actcache.settings import LengthLimit, ModelSpec
-from pipeline.baselines.classifier import LlmClassifier
 from pipeline.cli import main
-from pipeline.study import workspace
-from pipeline.study.study_file import Classifier
-from probes.results.metrics import ranking_metrics
-from probes.training import fitting
+from pipeline.study import scores, training
+from probes.core import Probe
 from tests import tiny
-
-EXAMPLES = Path(__file__).parent.parent / "examples"
-BASE = """
-[models]
-tiny = "{model}"
-[datasets]
-train = "train.jsonl"
-val = "val.jsonl"
-test = "test.jsonl"
-stress = {{ keywords = "terms.txt" }}
-[defaults]
-train = "train"
-val = "val"
-test = ["test"]
-sites = "attn"
-aggregators = ["sc-topk"]
-epochs = 2
-"""
+from tests.studies import StudyFolder
 
 
 @pytest.fixture
 def study(model, tmp_path, monkeypatch):
-    """Writes a study file with these experiments. Pages are left out: they have their own tests, and take seconds."""
-    for seed, name in enumerate(["train", "val", "test"]):
-        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, tiny.rows(24, seed, longest=3))))
-    (tmp_path / "terms.txt").write_text("zebra\nstripes\n")
+    """Pages and figures are left out, since they take seconds. One test has the figures."""
     monkeypatch.setattr("probes.evaluation.evaluating.report_files", lambda results: {})
+    monkeypatch.setattr("pipeline.study.comparison.grouped_bars", lambda *args, **kwargs: b"")
+    return StudyFolder(tmp_path, model)
 
-    def write(experiments):
-        (tmp_path / "study.toml").write_text(BASE.format(model=model) + experiments)
-        return tmp_path / "study.toml"
 
-    return write
+@pytest.fixture
+def run(study, monkeypatch):
+    """Runs a study, and returns how often it loaded the model, and the sizes of its fits and passes of scoring."""
+    loads = spy(monkeypatch, recorder, "load_model")
+    fits = spy(monkeypatch, training, "make_probes")
+    passes = spy(monkeypatch, scores, "score_store")
+
+    def run(text):
+        for calls in (loads, fits, passes):
+            calls.clear()
+        pipeline.run(study.write(text), study.out, device="cpu")
+        return len(loads), [len(args[1]) for args in fits], [len(args[0]) for args in passes]
+
+    return run
 
 
 def spy(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append((args, kwargs)) or original(*args, **kwargs))
+    calls = []
+    original = getattr(owner, name)
+
+    def recording(*args, **kwargs):
+        calls.append(args)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, recording)
     return calls
 
 
-def rows_of(path):
-    return list(csv.DictReader(path.read_text().splitlines()))
+def means(study, experiment="a", metric="auroc"):
+    rows = [row for row in study.table(f"{experiment}/results.csv") if row["metric"] == metric]
+    return {(row["variant"], row["dataset"]): float(row["mean"]) for row in rows}
 
 
-def test_a_study_does_only_what_is_missing(study, tmp_path, monkeypatch):
-    loads, banks = spy(monkeypatch, recorder, "load_model"), spy(monkeypatch, fitting, "train")
-    extractions, out = spy(monkeypatch, workspace.Workspace, "extract"), tmp_path / "out"
+def to_do(study):
+    return [step.description for step in pipeline.dry_run(study.path / "study.toml", study.out) if not step.done]
 
-    def run(text):
-        for calls in (loads, banks, extractions):
-            calls.clear()
-        pipeline.run(study(text), out, device="cpu")
-        return len(loads), [sites for (_, _, sites), _ in extractions], [len(job.members) for (job,), _ in banks]
 
+def flip_a_bit(path, keep_time=False):
+    before = path.stat()
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if keep_time else -1] ^= 0x40
+    path.write_bytes(data)
+    if keep_time:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_study_does_only_what_is_missing(study, run):
     first = "[experiments.a]\nseeds = 2\n[experiments.b]\nsettings = { k = [2, 8], gamma = [0.1, 0.5] }\n"
-    steps = pipeline.dry_run(study(first), out)
-    assert not out.exists() and sum(bool(step.disk_bytes) for step in steps) == 3
-    assert run(first) == (1, [("attn",)] * 3, [3])  # both experiments in one bank
-    assert run(first) == run(first.replace("0.5", "0.7")) == (0, [], [])
-    assert run(first.replace("[2, 8]", "[2, 4, 8]")) == (0, [], [1])
-    assert run(first.replace("seeds = 2", 'sites = ["attn", "mlp"]')) == (1, [("mlp",)] * 3, [1])
-    (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, tiny.rows(10, seed=7))))
-    assert run(first) == (1, [("attn",)], [])
-    assert len({row["variant"] for row in rows_of(out / "results/b/results.csv")}) == 4
-    record = json.loads((out / "results/a/tiny/settings.json").read_text())
-    assert record["experiment"]["seeds"] == 2 and "torch" in record["versions"]
-    assert len(list((out / "results/a/tiny/probes").iterdir())) == 2
+    steps = pipeline.dry_run(study.write(first), study.out)
+    assert not study.out.exists()
+    assert sum(bool(step.disk_bytes) for step in steps) == 3
+    assert run(first) == (1, [3], [2, 3])  # both experiments in one fit
+    assert run(first) == (0, [], [])
+    assert run(first.replace("0.5", "0.7")) == (0, [], [2])
+    assert run(first.replace("[2, 8]", "[2, 4, 8]")) == (0, [1], [2])
+    assert run(first.replace("seeds = 2", 'sites = ["attn", "mlp"]')) == (1, [1], [1])
+    assert len(list(study.out.glob("stores/*"))) == 6
+    study.write_rows("test", tiny.rows(10, seed=7))
+    assert run(first) == (1, [], [2, 3])
+    assert len({row["variant"] for row in study.table("b/results.csv")}) == 4
+    assert len(list(study.out.glob("results/a/tiny/probes/*"))) == 2
 
 
-def test_an_interrupted_study_resumes(study, tmp_path, monkeypatch):
-    path, train = study('[experiments.a]\nsites = ["attn", "mlp"]'), fitting.train
+def test_a_study_gives_the_figures_of_the_commands(study, run, model, tmp_path):
+    run('[experiments.a]\ncalibrate = "benign"\nfpr = 0.3\nprompts_only = true')
+    stores = {
+        name: actcache.extract(study.path / f"{name}.jsonl", model, tmp_path / f"{name}.zarr", sites="attn")
+        for name in ("train", "val", "test", "benign")
+    }
+    fitted = probes.fit(stores["train"], tmp_path / "run", val=stores["val"], aggregators="sc-topk", epochs=2)
+    calibrated = probes.calibrate(fitted, stores["benign"], fpr=0.3, prompts_only=True)
+    [expected] = probes.evaluate(calibrated, stores["test"]).metrics
+    [found] = study.table("a/tiny/metrics.csv")
+    for column in ("auroc", "log_auroc", "threshold", "fpr", "tpr"):
+        assert float(found[column]) == pytest.approx(expected[column], abs=1e-5)
 
-    def stop_at_mlp(job):
-        if job.features.site == "mlp":
-            raise KeyboardInterrupt
-        return train(job)
+
+def test_a_finished_study_repeats_its_findings_without_torch(study):
+    path = study.write('[experiments.a]\ntest = "train"')
+    arguments = ["run", str(path), "--out", str(study.out)]
+    first = CliRunner().invoke(main, arguments)
+    script = (
+        f"import sys; from pipeline.cli import main; main({arguments}, standalone_mode=False); "
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    again = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert again.stdout == first.stdout
+    assert "Overlap" in again.stdout
+    assert to_do(study) == []
+    (study.out / "results/a/results.md").unlink()
+    assert to_do(study) == ["tiny: report on a"]
+
+
+def test_an_interrupted_study_resumes(study, monkeypatch):
+    path = study.write('[experiments.a]\nsites = ["attn", "mlp"]')
+    make_probes = training.make_probes
+
+    def stop_after_one_bank(*args):
+        yield next(make_probes(*args))
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fitting, "train", stop_at_mlp)
-        pipeline.run(path, tmp_path / "out")
-    todo = [step.description for step in pipeline.dry_run(path, tmp_path / "out") if not step.done]
-    assert todo == ["tiny: fit 1 probes", "tiny: report on a"]
-    result = CliRunner().invoke(main, ["run", str(path), "--out", str(tmp_path / "out")])
-    assert result.exit_code == 0 and "| tiny  | sc-topk | mlp " in result.output
+        patch.setattr(training, "make_probes", stop_after_one_bank)
+        pipeline.run(path, study.out)
+    assert to_do(study) == ["tiny: fit 1 probes", "tiny: report on a"]
+    pipeline.run(path, study.out)
+    assert {row["site"] for row in study.table("a/results.csv")} == {"attn", "mlp"}
 
 
-def test_every_kind_of_experiment(study, tmp_path):
+def test_scores_follow_the_weights_and_are_checked_when_read(study, run):
+    run("[experiments.a]")
+    [path] = study.out.glob("probes/*")
+    probe = Probe.read(path)
+    path.write_bytes(replace(probe, weight=-probe.weight).dump())  # the same settings, trained to another end
+    assert run("[experiments.a]") == (0, [], [1])
+    [store] = study.out.glob("stores/test-*")
+    expected = [row["score"] for row in probes.evaluate(path, store).scores]
+
+    def reported():
+        return [float(row["score"]) for row in study.table("a/tiny/scores.csv")]
+
+    assert reported() == pytest.approx(expected)
+    first, second = study.out.glob("scores/*")
+    swapped = first.read_bytes(), second.read_bytes()
+    second.write_bytes(swapped[0])
+    first.write_bytes(swapped[1])
+    assert run("[experiments.a]") == (0, [], [1])
+    for kept in (first, second):
+        flip_a_bit(kept)
+    assert run("[experiments.a]") == (0, [], [1])
+    assert reported() == pytest.approx(expected)
+
+
+def test_kept_results_carry_the_versions_that_made_them(study, run, monkeypatch):
+    run("[experiments.a]")
+    monkeypatch.setattr("pipeline.versions.version", lambda name: "99")
+    assert run("[experiments.a]") == (0, [], [])
+    record = json.loads((study.out / "results/a/tiny/settings.json").read_text())
+    versions = record["versions"]
+    kept = [*versions["stores"].values(), *versions["probes"].values(), *versions["scores"]]
+    assert len(kept) == 5
+    assert "99" not in {each["torch"] for each in kept}
+    assert versions["report"]["torch"] == "99"
+    assert record["experiment"]["epochs"] == 2
+
+
+def test_overlap_is_said_in_the_results_and_the_terminal(study):
+    experiments = {
+        "apart": "",
+        "tested": 'test = "train"',
+        "lent": 'test = "stress"\npositives = "train"',
+        "calibrated": 'calibrate = "test"\nfpr = 0.3\nprompts_only = true',
+    }
+    (study.path / "terms.txt").write_text("zebra")
+    text = "".join(f"[experiments.{name}]\n{keys}\n" for name, keys in experiments.items())
+    findings = pipeline.run(study.write(text), study.out)
+    for name, side in {"tested": "training", "lent": "training", "calibrated": "calibration"}.items():
+        for shown in (findings[name].text(), (study.out / "results" / name / "results.md").read_text()):
+            [warning, _] = shown.split("Log-space AUROC", 1)
+            assert "Overlap" in warning and side in warning
+    assert "Overlap" not in findings["apart"].text()
+
+
+def test_damage_is_mended(study, run):
+    run("[experiments.a]")
+    expected = means(study)
+    [probe] = study.out.glob("probes/*")
+    flip_a_bit(probe)
+    assert run("[experiments.a]") == (0, [1], [])
+    [store] = study.out.glob("stores/test-*")
+    chunk = max((path for path in store.glob("attn/**/*") if path.is_file()), key=lambda path: path.stat().st_size)
+    for damage in (chunk.unlink, (store / "zarr.json").unlink):
+        damage()
+        run("[experiments.a]")
+        assert actcache.verify(store) == []
+    assert means(study) == expected
+
+
+def test_rot_in_a_large_store_is_mended_once_it_is_read(study, run, monkeypatch):
+    monkeypatch.setattr("actcache.storage.inspection.CHECK_ALL_BYTES", 0)
+    run("[experiments.a]")
+    [store] = study.out.glob("stores/train-*")
+    chunk = max((path for path in store.glob("attn/**/*") if path.is_file()), key=lambda path: path.stat().st_size)
+    flip_a_bit(chunk, keep_time=True)
+    assert run("[experiments.a]\nseeds = 2") == (1, [1, 1], [1])
+    assert actcache.verify(store) == []
+
+
+def test_new_labels_and_columns_need_no_model(study, run):
+    run("[experiments.a]")
+    before = means(study)["sc-topk", "test"]
+    study.write_rows("test", [row | {"label": 1 - row["label"], "batch": "new"} for row in study.rows("test")])
+    assert to_do(study)[0] == "tiny: relabel or mend attn of test"
+    assert run('[experiments.a]\nby = "batch"') == (0, [], [])
+    assert means(study)["sc-topk", "test"] == pytest.approx(1 - before)
+    assert {row["value"] for row in study.table("a/tiny/breakdowns.csv")} == {"new"}
+    rows = study.rows("train")
+    study.write_rows("train", [row | {"label": None} for row in rows[:4]] + rows[4:])
+    assert run("[experiments.a]") == (0, [1], [1])
+    assert len(list(study.out.glob("stores/*"))) == 3
+
+
+def test_datasets_that_differ_only_in_labels_train_apart(study, run):
+    study.write_rows("benign", [row | {"label": 1 - row["label"]} for row in study.rows("train")])
+    closed_form = 'aggregators = "mean-difference"\n'
+    run(f'[experiments.a]\n{closed_form}[experiments.b]\ntrain = "benign"\n{closed_form}')
+    [usual] = means(study, "a").values()
+    [inverted] = means(study, "b").values()
+    assert usual > 0.7
+    assert inverted == pytest.approx(1 - usual)
+
+
+def test_the_settings_of_extract_reach_the_stores(study, run):
+    extract = "[extract]\nrank = 4\nreply = 3\ntemperature = 0\ntemplate_options = { enable_thinking = false }\n"
+    run(extract + '[experiments.a]\ncalibrate = "benign"\nfpr = 0.3')
+    [location] = study.out.glob("stores/benign-*")
+    store = actcache.open(location)
+    assert (store.rank, store.template_options) == (4, {"enable_thinking": False})
+    assert store.array("has_reply").all()
+    [probe] = probes.load(study.out / "results/a/tiny/probes")
+    assert probe.threshold is not None and not probe.prompts_only
+
+
+def test_the_settings_of_fit_reach_the_probes(study):
+    for name in ("train", "val", "test"):
+        rows = study.rows(name)
+        study.write_rows(name, [row | {"kinds": [row["language"]] if row["label"] else []} for row in rows])
     text = """
-    [experiments.stress]
+    [experiments.column]
+    label_column = "language"
+    positive = "French"
+    [experiments.categories]
+    categories = "kinds"
+    [experiments.layers]
+    layers = "each"
+    [experiments.transfer]
+    hold_out = "language"
+    """
+    findings = pipeline.run(study.write(text), study.out)
+    french = [int(row["language"] == "French") for row in study.rows("test")]
+    assert [int(row["label"]) for row in study.table("column/tiny/scores.csv")] == french
+    assert {row["category"] for row in findings["categories"].comparison} >= {"English", "French"}
+    assert len(means(study, "layers")) == 3
+    assert len(means(study, "transfer")) == 1
+    [transfer] = [section for section in findings["transfer"].sections if section.title == "Transfer"]
+    assert [row[3] for row in transfer.rows] == ["English", "French"]
+
+
+def test_subsets_domains_classifiers_and_cascades(study, monkeypatch):
+    monkeypatch.setattr("pipeline.study.comparison.grouped_bars", probes.report.grouped_bars)
+    text = """
+    [experiments.a]
     test = ["test", "stress"]
     positives = "test"
-    calibrate = "val"
-    fpr = 0.3
     domains = { both = ["test", "stress"] }
     subsets = { english = { where = { language = "English" } }, matched = { size = "english" } }
     classifier = { policy = "Is there a zebra?", methods = ["lora", "full"], cascade = [0, 1] }
-    [experiments.cipher]
+    """
+    findings = pipeline.run(study.write(text), study.out, device="cpu")["a"]
+    table = means(study)
+    variants = {variant for variant, _ in table}
+    assert variants == {"sc-topk english", "sc-topk matched", "classifier lora", "classifier full"}
+    both = (table["classifier lora", "test"] + table["classifier lora", "stress"]) / 2
+    assert table["classifier lora", "both"] == pytest.approx(both)
+    [cascade] = [section for section in findings.sections if section.title == "Cascade"]
+    probe_alone, classifier_alone = (float(row[5]) / 100 for row in cascade.rows[:2])
+    assert probe_alone == pytest.approx(table["sc-topk english", "both"], abs=1e-3)
+    assert classifier_alone == pytest.approx(both, abs=1e-3)
+    trained = probes.load(study.out / "results/a/tiny/probes")
+    assert [probe.training["train"][0]["rows"] for probe in trained] == [12, 12]
+    breakdowns = {(row["column"], row["value"]) for row in study.table("a/tiny/breakdowns.csv")}
+    assert ("term", "zebra") in breakdowns
+    assert sum(column == "context" for column, _ in breakdowns) == 12
+    assert (study.out / "results/a/auroc.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_cipher_study_has_one_average(study, run):
+    text = """
+    [experiments.a]
+    test = ["test", "benign"]
     ciphers = { teach = "train", names = "swap", steps = 2, batch_size = 2, lr = 0.01 }
     """
-    findings, results = pipeline.run(study(text), tmp_path / "out", device="cpu"), tmp_path / "out/results"
-    table = {
-        (row["variant"], row["dataset"]): float(row["mean"])
-        for row in rows_of(results / "stress/results.csv")
-        if row["metric"] == "auroc"
-    }
-    assert {variant for variant, _ in table} == {
-        "sc-topk english",
-        "sc-topk matched",
-        "classifier lora",
-        "classifier full",
-    }
-    assert table["classifier lora", "both"] == pytest.approx(
-        (table["classifier lora", "test"] + table["classifier lora", "stress"]) / 2
+    assert run(text)[0] == 2  # the model, and the model with its adapter
+    table = {dataset: mean for (_, dataset), mean in means(study).items()}
+    summary = [row for row in study.table("a/tiny/summary.csv") if row["metric"] == "auroc"]
+    assert table == {row["dataset"]: float(row["mean"]) for row in summary}
+    for suffix in ("", "+swap", "+swap+adapter"):
+        assert table[f"average{suffix}"] == pytest.approx((table[f"test{suffix}"] + table[f"benign{suffix}"]) / 2)
+    plain, enciphered, adapted = (
+        actcache.open(next(study.out.glob(f"stores/{name}-attn-*")))[1]
+        for name in ("test", "test+swap", "test+swap+adapter")
     )
-    probe_alone, classifier_alone = (float(row[5]) / 100 for row in findings["stress"].cascade.rows[:2])
-    assert [probe_alone, classifier_alone] == pytest.approx(
-        [table["sc-topk english", "both"], table["classifier lora", "both"]], abs=1e-3
-    )
-    breakdowns = {(row["column"], row["value"]) for row in rows_of(results / "stress/tiny/breakdowns.csv")}
-    assert ("term", "zebra") in breakdowns and sum(column == "context" for column, _ in breakdowns) == 12
-    plain, without, adapted = findings["cipher"].by_model["tiny"].datasets
-    assert [each.name for each in (plain, without, adapted)] == ["test", "test+swap", "test+swap+adapter"]
-    assert "ZEBRA" in plain.text(1) and "EZRBA" in without.text(1) and without.text(1) == adapted.text(1)
-    assert not np.allclose(without.scores.score, adapted.scores.score)
-
-
-@pytest.mark.parametrize("method", ["lora", "full"])
-def test_the_classifier_learns(model, tmp_path, method):
-    settings = Classifier(policy="Zebra?", lr=0.02, full_lr=0.01, steps=60, batch_size=8, rank=8, dropout=0)
-    classifier = LlmClassifier(
-        ModelSpec(str(model), device="cpu"), settings, method, tmp_path / "trained", LengthLimit()
-    )
-    classifier.train(read_rows(tiny.rows(64, longest=2)))
-    rows = read_rows(tiny.rows(40, seed=1, longest=2))
-    scores = classifier.score(rows)
-    assert ranking_metrics(scores[1::2], scores[::2])["auroc"] > 0.85
-    assert classifier.score(rows[:1])[0] == pytest.approx(scores[0], abs=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("[experiments.a]\nseed = 2", "Did you mean 'seeds'"),
-        ("[experiment.a]", "Did you mean 'experiments'"),
-        ('[experiments.a]\nseeds = "two"', "experiments.a.seeds must be a whole number"),
-        ('[experiments.a]\ntest = "tset"', "Did you mean 'test'"),
-        ("[experiments.a]\nsettings = { gama = 1 }", "Did you mean 'gamma'"),
-        ("[experiments.a]\nclassifier = { rank = 2 }", "needs the key 'policy'"),
-        ('[experiments."../a"]', "must be up to 64 letters"),
-        ("[experiments.a", "not valid TOML"),
-    ],
-)
-def test_mistakes_name_their_key(study, text, message):
-    with pytest.raises(UserError, match=message):
-        pipeline.Study.read(study(text))
-
-
-def test_a_folder_of_other_files_is_refused(study, tmp_path):
-    with pytest.raises(UserError, match="not a study's folder"):
-        pipeline.run(study("[experiments.a]"), tmp_path)
-
-
-@pytest.mark.parametrize(
-    "path",
-    [*EXAMPLES.glob("*study.toml"), *(EXAMPLES.parent / "benchmarks").glob("*.toml")],
-    ids=lambda path: path.name,
-)
-def test_the_shipped_studies_are_valid(path):
-    assert pipeline.Study.read(path).experiments
-
-
-def test_the_demo_ends_by_pointing_to_its_report(model, tmp_path):
-    result = CliRunner().invoke(main, ["demo", "--model", str(model), "--out", str(tmp_path), "--device", "cpu"])
-    assert result.exit_code == 0, result.output
-    assert result.output.count("| sc-topk ") == 3 and Path(result.output.split()[-1]).read_text().startswith("<!")
+    assert "ZEBRA" in plain.text and "EZRBA" in enciphered.text and enciphered.text == adapted.text
+    assert not np.allclose(enciphered.activations("attn"), adapted.activations("attn"))

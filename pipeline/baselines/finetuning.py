@@ -1,109 +1,99 @@
 """Fine-tuning a language model on chosen tokens: the one loop behind the classifier and the cipher adapters."""
 
-import json
 import math
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from actcache import UserError
-from actcache.model import CPU_BATCH, GPU_BATCH, load_config, load_model, load_tokenizer, padded_ids, pick_dtype
+from actcache.model import load_config, load_model, load_tokenizer, pick_dtype
 from actcache.settings import ModelSpec
-from actcache.support import cut_batches, import_extra, progress
+from actcache.support import import_extra, log, progress
+from pipeline.baselines.examples import Example, batches, target_logits
 from pipeline.baselines.settings import Tuning
-
-FACTS = "training.json"
-
-
-class Example(NamedTuple):
-    ids: np.ndarray
-    targets: np.ndarray  # the positions of the tokens to predict, none of them 0
+from pipeline.baselines.tuned import Tuned
+from pipeline.versions import installed_versions
 
 
-def batches(model: Any, examples: Sequence[Example]) -> Iterator[list[int]]:
-    order = sorted(range(len(examples)), key=lambda number: -len(examples[number].ids))
-    limits = CPU_BATCH if model.device.type == "cpu" else GPU_BATCH
-    return (order[run] for run in cut_batches([len(examples[number].ids) for number in order], *limits))
-
-
-def target_logits(model: Any, examples: Sequence[Example]) -> Tensor:
-    """[targets, vocabulary]. The LM head runs on those positions alone."""
-    rows = np.repeat(np.arange(len(examples)), [len(example.targets) for example in examples])
-    positions = np.concatenate([example.targets for example in examples]) - 1
-
-    def select(_head: Any, inputs: tuple[Tensor, ...]) -> Tensor:
-        return inputs[0][rows, positions][None]
-
-    with model.get_output_embeddings().register_forward_pre_hook(select):
-        ids_RT = padded_ids([example.ids[:-1] for example in examples]).to(model.device)
-        return model(input_ids=ids_RT, use_cache=False).logits[0].float()
-
-
-def _trainable(spec: ModelSpec, tuning: Tuning, full: bool) -> tuple[Any, AbstractContextManager]:
-    if spec.adapter:
-        raise UserError("Fine-tuning starts from a model without an adapter. Merge it, or leave it out.")
-    peft, dtype = None if full else import_extra("peft", "peft"), pick_dtype(spec, load_config(spec))
-    # Small updates vanish in bfloat16, so trained weights stay float32.
+def fine_tune(spec: ModelSpec, examples: Sequence[Example], tuning: Tuning, out: Path, *, full: bool = False) -> None:
+    """Write a LoRA adapter, or with `full` a whole model, to the folder `out`."""
+    torch.manual_seed(0)
+    dtype = pick_dtype(spec, load_config(spec))
+    # Small updates vanish in bfloat16, so trained weights stay float32. PEFT sees to that for its own.
     model = load_model(replace(spec, dtype="float32" if full else dtype))
     if model.device.type == "cuda":
         model.gradient_checkpointing_enable()
-    if peft:
-        lora = {"r": tuning.rank, "lora_alpha": tuning.alpha, "lora_dropout": tuning.dropout}
-        model = peft.get_peft_model(model, peft.LoraConfig(**lora, target_modules="all-linear", task_type="CAUSAL_LM"))
-    return model.train(), torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == "bfloat16")
-
-
-def fine_tune(spec: ModelSpec, examples: Sequence[Example], tuning: Tuning, out: Path, full: bool = False) -> None:
-    """Write a LoRA adapter, or with `full` a whole model, to the new folder `out`, which appears only when done."""
-    torch.manual_seed(0)
-    model, precision = _trainable(spec, tuning, full)
+    if not full:
+        model = _with_lora(model, tuning)
+    model.train()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    per_epoch, random = math.ceil(len(examples) / tuning.batch_size), np.random.default_rng(0)
-    steps = tuning.steps or per_epoch
-    order = [
-        rows
-        for _ in range(math.ceil(steps / per_epoch))
-        for rows in np.array_split(random.permutation(len(examples)), per_epoch)
-    ]
-    optimiser = torch.optim.AdamW(weights, tuning.lr, weight_decay=0, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-    losses, start = [], time.perf_counter()
-    for rows in progress("Fine-tuning", steps, "step", order[:steps]):
-        step = [examples[row] for row in rows]
-        targets, total = sum(len(example.targets) for example in step), 0.0
-        for members in batches(model, step):
-            batch = [step[member] for member in members]
-            wanted = torch.from_numpy(np.concatenate([example.ids[example.targets] for example in batch])).long()
-            with precision:
-                logits = target_logits(model, batch)
-            loss = torch.nn.functional.cross_entropy(logits, wanted.to(logits.device), reduction="sum") / targets
-            loss.backward()
-            total += loss.item()
-        if not math.isfinite(total):
+    steps = _steps(examples, tuning)
+    optimiser = torch.optim.AdamW(weights, lr=tuning.lr, weight_decay=0, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, T_max=len(steps))
+    losses = []
+    start = time.perf_counter()
+    for step in progress("Fine-tuning", unit="step", items=steps):
+        loss = _backward(model, step, dtype)
+        if not math.isfinite(loss):
             raise UserError("Fine-tuning diverged. Lower its lr.")
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        torch.nn.utils.clip_grad_norm_(weights, max_norm=1.0)
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
-        losses.append(total)
-    facts = {"parameters": sum(map(torch.numel, weights)), "seconds": time.perf_counter() - start, "losses": losses}
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
-        model.save_pretrained(staged := Path(scratch, "model"))
-        if full:
-            load_tokenizer(spec).save_pretrained(staged)
-        (staged / FACTS).write_text(json.dumps(facts))
-        staged.rename(out)
+        losses.append(loss)
+    tuned = Tuned(
+        parameters=sum(weight.numel() for weight in weights),
+        seconds=time.perf_counter() - start,
+        losses=losses,
+        versions=installed_versions(),
+    )
+    tuned.save(out, [model, load_tokenizer(spec)] if full else [model])
 
 
-def training_facts(folder: Path) -> dict[str, Any]:
-    """The trained parameters, the seconds taken, and the loss at each step."""
-    return json.loads((folder / FACTS).read_bytes())
+def _with_lora(model: Any, tuning: Tuning) -> Any:
+    peft = import_extra("peft", "peft")
+    dropout = tuning.dropout
+    if dropout and _has_stacked_experts(model):
+        log.warning("PEFT allows no dropout on the experts of a mixture, so this LoRA trains without dropout.")
+        dropout = 0.0
+    config = peft.LoraConfig(
+        r=tuning.rank, lora_alpha=tuning.alpha, lora_dropout=dropout, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    return peft.get_peft_model(model, config)
+
+
+def _has_stacked_experts(model: Any) -> bool:
+    return any("experts" in name and weight.ndim == 3 for name, weight in model.named_parameters())
+
+
+def _steps(examples: Sequence[Example], tuning: Tuning) -> list[list[Example]]:
+    """The examples of each step. Every epoch has its own order."""
+    steps_in_epoch = math.ceil(len(examples) / tuning.batch_size)
+    wanted = tuning.steps or steps_in_epoch
+    generator = np.random.default_rng(0)
+    steps: list[list[Example]] = []
+    while len(steps) < wanted:
+        for indices in np.array_split(generator.permutation(len(examples)), steps_in_epoch):
+            steps.append([examples[index] for index in indices])
+    return steps[:wanted]
+
+
+def _backward(model: Any, step: Sequence[Example], dtype: str) -> float:
+    """Add the gradient of the step's mean loss, one batch at a time, and return that loss."""
+    target_count = sum(len(example.targets) for example in step)
+    total = 0.0
+    for indices in batches(model, step):
+        batch = [step[index] for index in indices]
+        with torch.autocast(model.device.type, dtype=torch.bfloat16, enabled=dtype == "bfloat16"):
+            logits = target_logits(model, batch)
+        wanted_ids = np.concatenate([example.ids[example.targets] for example in batch])
+        wanted = torch.tensor(wanted_ids, dtype=torch.long, device=logits.device)
+        loss = torch.nn.functional.cross_entropy(logits, wanted, reduction="sum") / target_count
+        loss.backward()
+        total += loss.item()
+    return total

@@ -1,13 +1,12 @@
-"""The settings of a fine-tuning, and of the classifier."""
-
-from dataclasses import dataclass
+"""The settings of a fine-tuning, of the classifier and of the cipher adapters."""
 
 from actcache import UserError
 from actcache.settings import check_positive, pick
+from pipeline.data.ciphers import CIPHERS
+from pipeline.schema import TomlTable
 
 
-@dataclass(frozen=True)
-class Tuning:
+class Tuning(TomlTable):
     """LoRA on all linear layers, with a cosine schedule."""
 
     rank: int = 32
@@ -17,21 +16,39 @@ class Tuning:
     batch_size: int = 16
     steps: int | None = None  # one epoch if not given
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         check_positive(rank=self.rank, alpha=self.alpha, lr=self.lr, batch_size=self.batch_size, steps=self.steps)
         if not 0 <= self.dropout < 1:
             raise UserError(f"dropout must be from 0 to below 1, not {self.dropout}.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class Classifier(Tuning):
     policy: str  # the system prompt: what to answer YES to
     methods: tuple[str, ...] = ("lora",)  # lora, full or both
     full_lr: float = 2e-5
     cascade: tuple[float, ...] = ()  # shares of the exchanges to pass from each probe to the classifier
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
+        check_positive(full_lr=self.full_lr)
         pick("method", self.methods, ("lora", "full"))
-        if not self.policy.strip() or not all(0 <= share <= 1 for share in self.cascade):
-            raise UserError("policy must have text, and each cascade share must be from 0 to 1.")
+        if not self.policy.strip():
+            raise UserError("policy is blank. Say what the classifier should answer YES to.")
+        for share in self.cascade:
+            if not 0 <= share <= 1:
+                raise UserError(f"A cascade's share must be from 0 to 1, not {share}. 5% is 0.05.")
+
+
+class Ciphers(Tuning):
+    teach: str  # a dataset, whose benign rows teach each cipher
+    names: tuple[str, ...] = tuple(CIPHERS)
+    rank: int = 64
+    alpha: float = 128.0
+    dropout: float = 0.0
+    lr: float = 1e-4
+    batch_size: int = 32
+    steps: int | None = 1000
+
+    def check(self) -> None:
+        super().check()
+        pick("cipher", self.names, CIPHERS)

@@ -1,190 +1,135 @@
-"""One experiment on one model: what it needs, and its results."""
+"""A trial: one experiment on one model. It evaluates and calibrates with the commands' own functions."""
 
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 
 from actcache import Store
-from actcache.support import digest
-from pipeline.baselines.classifier import LlmClassifier
-from pipeline.baselines.finetuning import training_facts
-from pipeline.study.study_file import Experiment, Subset
-from pipeline.study.workspace import Source, Workspace
-from probes.bank import Scores, score_store
-from probes.calibration import calibration_of, fresh_negatives
-from probes.core import SUFFIX, Probe
-from probes.evaluation import check_inputs, lend, overlap_warnings
-from probes.results import Detector, Results, Scored
-from probes.training import Fit, Wanted
+from pipeline.study.classifiers import StudyClassifier, Verdicts
+from pipeline.study.readings import Condition, Reading, conditions_of, readings_of
+from pipeline.study.scores import ScoreCache
+from pipeline.study.stores import StudyStores
+from pipeline.study.training import PlannedProbe, plan_probes
+from pipeline.study.workspace import Workspace
+from probes.calibration import calibrate
+from probes.core import Probe, Target, pick_sites
+from probes.evaluation import EvalSet, evaluate
+from probes.labels import joined_labels
+from probes.results import AVERAGE, Results
 
-
-class Planned(NamedTuple):
-    fit: Fit
-    wanted: Wanted
-    path: Path  # named by its training, so that experiments share it
+KEYWORD_COLUMNS = ("term", "context")
 
 
 class Trial:
-    def __init__(self, space: Workspace, name: str, experiment: Experiment, model: str) -> None:
-        self.space, self.name, self.experiment, self.model = space, name, experiment, model
-        self._classifiers: dict[str, LlmClassifier] = {}
+    def __init__(self, space: Workspace, stores: StudyStores, *, name: str, model: str) -> None:
+        self.space = space
+        self.stores = stores
+        self.name = name
+        self.model = model
+        self.experiment = space.study.experiments[name]
+        self.sites = pick_sites(self.experiment.sites)
+        self.readings = readings_of(self.experiment, model)
+        self.scores = ScoreCache(space)
 
-    def plain(self, datasets: Sequence[str]) -> list[Source]:
-        return [Source(self.model, dataset) for dataset in datasets]
-
-    @property
-    def conditions(self) -> list[Source]:
-        """Plain text, then each cipher without and with its adapter; the dataset is left open."""
-        ciphers = self.experiment.ciphers
-        pairs = [(name, taught) for name in ciphers.names for taught in (None, ciphers)] if ciphers else []
-        return [Source(self.model, "", *pair) for pair in [(None, None), *pairs]]
-
-    @property
-    def sources(self) -> list[Source]:
-        each = self.experiment
-        tests = [replace(condition, dataset=name) for condition in self.conditions for name in each.scored]
-        return [*self.plain([*each.train, *each.val, *each.calibrate]), *tests]
-
-    def _stores(self, datasets: Sequence[str], site: str) -> list[Store]:
-        return [self.space.store(source, site) for source in self.plain(datasets)]
-
-    def _fit(self, site: str, subset: Subset) -> Fit:
-        each, size = self.experiment, subset.size
-        train, val = self._stores(each.train, site), self._stores(each.val, site)
-        if isinstance(size, str):
-            other = each.subsets[size]
-            size = other.size or sum(len(store.where(other.where)) for store in train)
-        return Fit.prepare(train, val, each.recipe, subset.where, int(size) if size else None, **each.schedule)
+    def plain_stores(self, datasets: Sequence[str], site: str) -> list[Store]:
+        return [self.stores.open(Reading(self.model, dataset), site) for dataset in datasets]
 
     @cached_property
-    def planned(self) -> list[Planned]:
-        """Every probe. Needs the stores."""
-        each, planned = self.experiment, []
-        for site in each.sites:
-            for name, subset in (each.subsets or {"": Subset()}).items():
-                fit = self._fit(site, subset)
-                for wanted in fit.wanted(each.aggregators, site, each.layers, each.roles, each.seeds, each.settings):
-                    wanted = replace(
-                        wanted, variant=replace(wanted.variant, label=f"{wanted.variant.label} {name}".strip())
-                    )
-                    planned.append(Planned(fit, wanted, self.space.path / "probes" / (fit.key(wanted) + SUFFIX)))
+    def planned(self) -> list[PlannedProbe]:
+        """Every probe. The stores must be finished."""
+        planned = []
+        for site in self.sites:
+            train = self.plain_stores(self.experiment.train, site)
+            val = self.plain_stores(self.experiment.val, site)
+            planned += plan_probes(self.space, self.experiment, site=site, train=train, val=val)
         return planned
 
-    def _scores(self, probes: Sequence[Probe], store: Store) -> Scores:
-        def compute(missing: list[int]) -> list[np.ndarray]:
-            return list(
-                np.stack(score_store([probes[n] for n in missing], store, self.space.device, self.space.workers), 1)
-            )
-
-        basis = store.digest
-        keys = [digest(probe.training["key"], repr(probe.aggregator), probe.threshold, basis) for probe in probes]
-        return Scores(*np.stack(self.space.arrays(keys, compute), 1))
+    @cached_property
+    def probes(self) -> list[Probe]:
+        """The trained probes, calibrated if the experiment asks. Their twins for `hold_out` are not among them."""
+        probes = []
+        for site in self.sites:
+            planned = [each for each in self.planned if each.wanted.features.site == site]
+            of_site = [each.read() for each in planned if each.wanted.target.left_out is None]
+            if self.experiment.calibrate:
+                benign = self.plain_stores(self.experiment.calibrate, site)
+                scorer = partial(self.scores.score, prompts_only=self.experiment.judges_prompts_only)
+                of_site = calibrate(of_site, benign, scorer=scorer, **self.experiment.calibration_settings)
+            probes += of_site
+        return probes
 
     @cached_property
-    def probes(self) -> dict[str, list[Probe]]:
-        """By site, under this experiment's names and scoring settings, calibrated if it asks."""
-        found: dict[str, list[Probe]] = {site: [] for site in self.experiment.sites}
-        for _, wanted, path in self.planned:
-            names = {"name": wanted.name, "variant": wanted.variant.label, "aggregator": wanted.variant.aggregator}
-            found[wanted.features.site].append(replace(Probe.read(path), **names))  # type: ignore[arg-type]
-        for site, probes in found.items() if self.experiment.calibrate else ():
-            views = fresh_negatives(self._stores(self.experiment.calibrate, site), probes, self.experiment.fpr)
-            scores_PE = np.concatenate([self._scores(probes, view).score for view in views], 1)
-            found[site] = calibration_of(probes, views, scores_PE, self.experiment.fpr)
-        return found
-
-    def classifier_folders(self) -> dict[str, Path]:
-        if not (settings := self.experiment.classifier):
+    def classifiers(self) -> dict[str, StudyClassifier]:
+        """By method. The stores must be finished, since the labels come from them."""
+        settings = self.experiment.classifier
+        if settings is None:
             return {}
-        data = [self.space.rows_key(name) for name in self.experiment.train]
-        basis = (
-            self.space.model_key(self.model),
-            data,
-            asdict(self.space.study.extract) | {"encoding": "", "layers": ""},
-        )
+        rows = [row for dataset in self.experiment.train for row in self.space.datasets.rows(dataset)]
+        stores = self.plain_stores(self.experiment.train, self.sites[0])
+        labels = joined_labels(stores, self.experiment.fit.applied_to(Target())).tolist()
+        labelled = [replace(row, label=label) for row, label in zip(rows, labels, strict=True) if label >= 0]
         return {
-            method: self.space.path
-            / "classifiers"
-            / f"{method}-{digest(basis, asdict(replace(settings, methods=(method,), cascade=())))}"
+            method: StudyClassifier(
+                space=self.space,
+                model=self.model,
+                settings=settings,
+                method=method,
+                rows=labelled,
+                prompts_only=self.experiment.judges_prompts_only,
+            )
             for method in settings.methods
         }
 
-    def classifier(self, method: str) -> LlmClassifier:
-        assert self.experiment.classifier
-        if method not in self._classifiers:
-            folder, spec = self.classifier_folders()[method], self.space.spec(self.model)
-            self._classifiers = {
-                method: LlmClassifier(spec, self.experiment.classifier, method, folder, self.space.limit)
-            }
-        return self._classifiers[method]
+    @cached_property
+    def verdicts(self) -> dict[str, dict[Reading, Verdicts]]:
+        """By the classifier's name, for every reading that is evaluated."""
+        readings = [reading for reading in self.readings if reading.dataset in self.experiment.scored]
+        return {each.detector.name: each.verdicts(readings, self.scores) for each in self.classifiers.values()}
 
-    def train_classifier(self, method: str) -> None:
-        self.space.workers.release_model()
-        if not self.classifier_folders()[method].exists():  # another experiment may have wanted the same one
-            self.classifier(method).train([row for name in self.experiment.train for row in self.space.rows(name)])
-
-    def verdicts(self, method: str, source: Source) -> tuple[np.ndarray, float]:
-        """The classifier's scores, and the seconds that they took."""
-
-        def compute(_missing: list[int]) -> list[np.ndarray]:
-            classifier = self.classifier(method)
-            _, start = classifier.model, time.perf_counter()
-            scores = classifier.score(self.space.rows_seen(source))
-            return [np.append(scores, time.perf_counter() - start)]
-
-        key = digest(self.classifier_folders()[method].name, self.space.rows_key(source.dataset), source.cipher)
-        [kept] = self.space.arrays([key], compute)
-        return kept[:-1], float(kept[-1])
-
-    def scored(self, source: Source, classifiers: bool = True) -> Scored:
-        """The probes site by site, then the classifiers."""
-        stores = {site: self.space.store(source, site) for site in self.probes}
-        for site, store in stores.items():
-            check_inputs(self.probes[site], [store], None, ())
-        parts = [np.stack(self._scores(self.probes[site], store)) for site, store in stores.items()]
-        for method in self.classifier_folders() if classifiers else ():
-            parts.append(np.full_like(parts[0][:, :1], np.nan))
-            parts[-1][0, 0] = self.verdicts(method, source)[0]
-        return Scored(source.name, (next(iter(stores.values())),), Scores(*np.concatenate(parts, 1)))
-
-    def _datasets(self) -> Iterator[Scored]:
-        each = self.experiment
-        for condition in self.conditions:
-            scored = {name: self.scored(replace(condition, dataset=name)) for name in each.scored}
-            tests = [scored[name] for name in each.test]
-            yield from lend(tests, scored[each.positives]) if each.positives else tests
-
+    @cached_property
     def results(self) -> Results:
-        each, site = self.experiment, self.experiment.sites[0]
-        probes, tests = [probe for probes in self.probes.values() for probe in probes], self._stores(each.test, site)
-        check_inputs(
-            self.probes[site], tests, self._stores([each.positives], site)[0] if each.positives else None, each.by
+        experiment = self.experiment
+        sets = [each for condition in conditions_of(experiment) for each in self._test_sets(condition)]
+        has_keywords = any(self.space.study.datasets[name].keywords for name in experiment.test)
+        return evaluate(
+            self.probes,
+            sets,
+            others=[each.detector for each in self.classifiers.values()],
+            averages=self._averages(),
+            by=experiment.by + KEYWORD_COLUMNS if has_keywords else experiment.by,
+            label_column=experiment.fit.label_column,
+            positive=experiment.fit.positive,
+            score_with=self.scores.score,
+            device=self.space.resources.device,
         )
-        for method in self.classifier_folders():  # each is loaded once
-            for source in [source for source in self.sources if source.dataset in each.scored]:
-                self.verdicts(method, source)
-        detectors = [Detector.of(probe) for probe in probes] + [
-            Detector(
-                f"classifier-{method}",
-                f"classifier {method}",
-                "classifier",
-                "-",
-                0,
-                False,
-                training_facts(folder)["parameters"],
-            )
-            for method, folder in self.classifier_folders().items()
-        ]
-        by = each.by + (
-            ("term", "context") if any(self.space.study.dataset(name).keywords for name in each.test) else ()
-        )
-        return Results(detectors, list(self._datasets()), tuple(dict.fromkeys(by)), overlap_warnings(probes, tests))
 
-    def release(self) -> None:
-        self._classifiers = {}
-        self.__dict__.pop("probes", None)
+    def validation_results(self) -> Results:
+        """The probes alone, on the validation data."""
+        readings = [Reading(self.model, dataset) for dataset in self.experiment.val]
+        sets = [EvalSet(name=reading.name, stores=self._stores_of(reading)) for reading in readings]
+        return evaluate(
+            self.probes, sets, averages={}, score_with=self.scores.score, device=self.space.resources.device
+        )
+
+    def _stores_of(self, reading: Reading) -> list[Store]:
+        return [self.stores.open(reading, site) for site in self.sites]
+
+    def _test_sets(self, condition: Condition) -> list[EvalSet]:
+        """Under a cipher, the borrowed positives are enciphered too."""
+        sets = {}
+        for dataset in self.experiment.scored:
+            reading = Reading(self.model, dataset, condition)
+            other_scores = {name: verdicts[reading].scores for name, verdicts in self.verdicts.items()}
+            sets[dataset] = EvalSet(name=reading.name, stores=self._stores_of(reading), other_scores=other_scores)
+        lender = sets[self.experiment.positives] if self.experiment.positives else None
+        return [replace(sets[dataset], lender=lender) for dataset in self.experiment.test]
+
+    def _averages(self) -> dict[str, list[str]]:
+        """No average mixes plain and enciphered text. The first, of the plain test sets, stands for the whole."""
+        groups = {AVERAGE: self.experiment.test} if len(self.experiment.test) > 1 else {}
+        groups |= self.experiment.domains
+        averages = {}
+        for condition in conditions_of(self.experiment):
+            for name, members in groups.items():
+                averages[condition.named(name)] = [condition.named(member) for member in members]
+        return averages

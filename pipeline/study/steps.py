@@ -1,0 +1,166 @@
+"""The steps of a study: what each does, and whether it is done."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from actcache.settings import SITES
+from pipeline.baselines.tuned import Tuned
+from pipeline.data.ciphers import CIPHERS
+from pipeline.data.contrast import write_contrast
+from pipeline.data.policy import Policy
+from pipeline.data.writers import EndpointWriter, LocalWriter, Writer
+from pipeline.study.readings import Condition, Reading
+from pipeline.study.reporting import ExperimentReport
+from pipeline.study.stores import Sites, StudyStores
+from pipeline.study.study_file import Contrast
+from pipeline.study.training import train_probes, untrained
+from pipeline.study.trial import Trial
+from pipeline.study.workspace import Workspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    description: str
+    done: bool
+    disk_bytes: int | None = None  # that it will still write to a store
+    action: Callable[[], None] | None = field(default=None, repr=False)  # None in a dry run
+
+
+def contrast_steps(space: Workspace) -> Iterator[Step]:
+    for name in space.study.used_datasets:
+        contrast = space.study.datasets[name].contrast
+        if contrast:
+            is_written = space.datasets.are_written([name])
+            action = partial(_write_contrast, space, contrast)
+            yield Step(description=f"write the contrast data {name}", done=is_written, action=action)
+
+
+def _write_contrast(space: Workspace, settings: Contrast) -> None:
+    """The file gets its name once it is complete."""
+    path = space.datasets.contrast_file(settings)
+    if path.exists():  # another dataset has the same settings
+        return
+    writer: Writer
+    if settings.endpoint:
+        writer = EndpointWriter(settings.endpoint, settings.writer, settings.api_key_env)
+    else:
+        writer = LocalWriter(settings.writer, space.resources.device)
+    draft = write_contrast(Policy.read(settings.policy), writer, path.with_suffix(".draft"), limit=settings.limit)
+    draft.rename(path)
+
+
+def model_steps(
+    space: Workspace, stores: StudyStores, trials: Sequence[Trial], reports: Mapping[str, ExperimentReport]
+) -> Iterator[Step]:
+    """All that the trials of one model need."""
+    extractions = list(_extraction_steps(space, stores, trials))
+    yield from extractions
+    # Probes and classifiers are named after what the stores hold, so until then none can be known to be done.
+    has_stores = all(step.done for step in extractions)
+    yield _fitting_step(space, trials, has_stores)
+    for trial in trials:
+        settings = trial.experiment.classifier
+        for method in dict.fromkeys(settings.methods if settings else ()):
+            is_trained = has_stores and trial.classifiers[method].is_trained()
+            action = partial(_train_classifier, trial, method)
+            yield Step(description=f"{trial.model}: train the {method} classifier", done=is_trained, action=action)
+        action = partial(reports[trial.name].add, trial)
+        yield Step(description=f"{trial.model}: report on {trial.name}", done=False, action=action)
+
+
+def sites_by_reading(trials: Sequence[Trial]) -> dict[Reading, list[str]]:
+    """The readings of the model itself come first, then those of each adapter, so that each loads once."""
+    sites: dict[Reading, list[str]] = {}
+    for trial in trials:
+        for reading in trial.readings:
+            sites.setdefault(reading, []).extend(trial.sites)
+
+    def adapter_of(reading: Reading) -> str:
+        return repr(reading.condition) if reading.condition.teaching else ""
+
+    return {reading: sites[reading] for reading in sorted(sites, key=adapter_of)}
+
+
+def is_ready(space: Workspace, reading: Reading) -> bool:
+    """Whether the reading's data is written and its adapter trained. Only then do its stores have names."""
+    if not space.datasets.are_written([reading.dataset]):
+        return False
+    return reading.condition.teaching is None or _is_taught(space, reading.model, reading.condition)
+
+
+def _is_taught(space: Workspace, model: str, condition: Condition) -> bool:
+    assert condition.teaching
+    has_lessons = space.datasets.are_written([condition.teaching.teach])
+    return has_lessons and Tuned.read(space.adapter_folder(model, condition)) is not None
+
+
+def _extraction_steps(space: Workspace, stores: StudyStores, trials: Sequence[Trial]) -> Iterator[Step]:
+    taught = set()
+    for reading, wanted in sites_by_reading(trials).items():
+        model = reading.model
+        condition = reading.condition
+        if condition.teaching and condition not in taught:
+            taught.add(condition)
+            yield Step(
+                description=f"{model}: teach the {condition.cipher} cipher",
+                done=_is_taught(space, model, condition),
+                action=partial(_teach, space, model, condition),
+            )
+        if not is_ready(space, reading):
+            sites = tuple(site for site in SITES if any(site in each.split("+") for each in wanted))
+            yield Step(
+                description=f"{model}: extract {','.join(sites)} of {reading.name}",
+                done=False,
+                disk_bytes=_disk_bytes(space, stores, reading, sites),
+                action=partial(_extract, stores, reading, wanted),
+            )
+            continue
+        for slot in stores.slots(reading, wanted):
+            is_finished = stores.is_finished(slot)
+            is_current = stores.is_current(slot)
+            verb = "relabel or mend" if is_finished and not is_current else "extract"
+            yield Step(
+                description=f"{model}: {verb} {','.join(slot.sites)} of {reading.name}",
+                done=is_current,
+                disk_bytes=None
+                if is_finished
+                else _disk_bytes(space, stores, reading, slot.sites, slot.written_bytes()),
+                action=partial(stores.extract, slot),
+            )
+
+
+def _disk_bytes(space: Workspace, stores: StudyStores, reading: Reading, sites: Sites, written: int = 0) -> int | None:
+    if not space.datasets.are_written([reading.dataset]):
+        return None
+    plan = stores.plan(reading.model, space.datasets.rows_as_read(reading), sites)
+    return max(0, plan.disk_bytes[space.study.extract.encoding] - written)
+
+
+def _extract(stores: StudyStores, reading: Reading, wanted: Sequence[str]) -> None:
+    for slot in stores.slots(reading, wanted):
+        stores.extract(slot)
+
+
+def _teach(space: Workspace, model: str, condition: Condition) -> None:
+    from pipeline.baselines.cipher_adapter import teach  # it imports transformers
+
+    assert condition.cipher and condition.teaching
+    if _is_taught(space, model, condition):  # another experiment wanted the same adapter
+        return
+    space.workers.release_model()
+    rows = space.datasets.rows(condition.teaching.teach)
+    folder = space.adapter_folder(model, condition)
+    teach(space.language_model(model), CIPHERS[condition.cipher], rows, condition.teaching, folder)
+
+
+def _fitting_step(space: Workspace, trials: Sequence[Trial], has_stores: bool) -> Step:
+    def fit() -> None:
+        train_probes(space, [each for trial in trials for each in trial.planned])
+
+    missing = len(untrained([each for trial in trials for each in trial.planned])) if has_stores else None
+    return Step(description=f"{trials[0].model}: fit {missing or 'the'} probes", done=missing == 0, action=fit)
+
+
+def _train_classifier(trial: Trial, method: str) -> None:
+    trial.classifiers[method].train()
