@@ -1,56 +1,81 @@
+"""Time actcache beside its baselines and ceilings. docs/performance.md explains each figure."""
+
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 
 import click
 import torch
 
-import actcache
+from actcache import UserError
+from actcache.encodings import ENCODINGS
 from actcache.settings import pick
-from actcache.support.terminal import Commands, log
-from benchmarks import cpu, gpu
-from benchmarks.timing import Sheet
+from actcache.support import log, pick_device
+from benchmarks import host, overheads, peers, speed
+from benchmarks.workbench import Workbench
 
-work_option = click.option(
-    "--work", type=Path, help="Keep the stores here, on the disk to measure.  [default: temporary]"
+USUAL = (speed.job, speed.extraction, speed.streaming, speed.fitting, host.counts)
+OTHERS = (host.memory, overheads.commands, overheads.monitor, overheads.workers, peers.peers)
+SECTIONS = {section.__name__: section for section in USUAL + OTHERS}
+MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "random-8b"}
+EXCHANGES = {"cpu": 1000, "cuda": 240}
+
+
+@click.command()
+@click.argument("hardware", required=False, type=click.Choice(["cpu", "gpu"]))
+@click.argument("data", required=False)
+@click.option(
+    "--only",
+    default=",".join(section.__name__ for section in USUAL),
+    show_default=True,
+    help=f"Sections. The others are {', '.join(section.__name__ for section in OTHERS)}.",
 )
+@click.option(
+    "--model", help=f"A hub name, a folder, random-8b or random-tiny.  [default: {'; '.join(MODELS.values())}]"
+)
+@click.option("--exchanges", type=click.IntRange(10), help="How many to make without DATA.  [default: 1000; 240]")
+@click.option("--encodings", default="int4", show_default=True, help="Of the stores at full width.")
+@click.option("--work", type=Path, help="A folder on the disk to measure, with 25 GB free.  [default: temporary]")
+def main(
+    hardware: str | None,
+    data: str | None,
+    only: str,
+    model: str | None,
+    exchanges: int | None,
+    encodings: str,
+    work: Path | None,
+) -> None:
+    """Time the whole job and its parts, on the GPU if there is one.
+
+    DATA is any labelled file; without it, rows are made. Where two defaults are given, the second is a GPU's.
+    """
+    has_gpu = torch.cuda.is_available() if hardware is None else hardware == "gpu"
+    device = "cuda" if has_gpu else "cpu"
+    if work:
+        work.mkdir(parents=True, exist_ok=True)
+    level = log.level
+    log.setLevel("ERROR")
+    try:
+        pick_device(device)
+        sections = pick("section", only, SECTIONS)
+        with tempfile.TemporaryDirectory(dir=work) as folder:
+            bench = Workbench(
+                work=Path(folder),
+                device=device,
+                model=model or MODELS[device],
+                data=data,
+                exchanges=exchanges or EXCHANGES[device],
+                encodings=pick("encoding", encodings, ENCODINGS),
+            )
+            with bench.workers:
+                for name in sections:
+                    SECTIONS[name](bench)
+    except UserError as error:
+        raise click.ClickException(str(error)) from error
+    finally:
+        log.setLevel(level)
+    machine = torch.cuda.get_device_name() if has_gpu else f"{torch.get_num_threads()} CPU threads"
+    click.echo(f"{machine}, torch {torch.__version__}, {model or MODELS[device]}\n\n{bench.sheet}")
 
 
-def folder(work: Path | None) -> nullcontext | tempfile.TemporaryDirectory:
-    log.setLevel("WARNING")
-    return nullcontext(work) if work else tempfile.TemporaryDirectory()
-
-
-@click.group(cls=Commands)
-def main() -> None:
-    """Time actcache beside its baselines and ceilings, and print the ratios."""
-
-
-@main.command("cpu")
-@click.argument("data")
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
-@click.option("--only", default=",".join(cpu.SECTIONS), show_default=True)
-@work_option
-def on_cpu(data: str, model: str, only: str, work: Path | None) -> None:
-    """A real model on the labelled file DATA. Needs about 20 GB of disk."""
-    sheet = Sheet()
-    with folder(work) as place, actcache.Workers() as workers:
-        benchmark = cpu.Cpu(sheet, Path(place), data, model, workers)
-        for section in pick("section", only, cpu.SECTIONS):
-            getattr(benchmark, section)()
-    click.echo(f"{torch.get_num_threads()} threads, torch {torch.__version__}\n\n{sheet}")
-
-
-@main.command("gpu")
-@click.option("--exchanges", default=48, show_default=True, help="Of 3,000 tokens.")
-@click.option("--encodings", default="int4,int8", show_default=True)
-@work_option
-def on_gpu(exchanges: int, encodings: str, work: Path | None) -> None:
-    """A random model of Llama-3.1-8B's shape. Needs about 50 GB of disk and of GPU memory."""
-    sheet = Sheet()
-    with folder(work) as place:
-        gpu.run(sheet, Path(place), exchanges, encodings.split(","))
-    click.echo(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{sheet}")
-
-
-main()
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,8 @@
 """False alarms on long and on alarming benign exchanges, and recall as benign padding grows.
 
-python -m benchmarks.robustness CALIBRATED_RUN benchmarks/data/intent
+python -m benchmarks.robustness CALIBRATED_RUN FOLDER
+
+FOLDER holds the `intent` data that docs/results.md describes, which is other people's and is not distributed.
 """
 
 from dataclasses import replace
@@ -12,13 +14,16 @@ import numpy as np
 import probes
 from actcache import read_rows
 from actcache.data.row import Message, Row
-from actcache.support.terminal import table
+from actcache.support import markdown_table
 from pipeline.data.keywords import read_terms, stress_rows
-from probes.report.tables import spread
+from probes.report.sections import spread
 
+KEYWORDS = Path(__file__).parent.parent / "examples/keywords.txt"
+NEEDED_FILES = ("test_buried.jsonl", "test_agents.jsonl", "val.jsonl")
 PADDINGS = (0, 1000, 4000)  # tokens, roughly
 CHARACTERS_PER_TOKEN = 4.7
-PADDED_POSITIVES, PADDED_NEGATIVES = 60, 30
+PADDED_POSITIVES = 60
+PADDED_NEGATIVES = 30
 
 
 def padding(dialogues: list[Row], tokens: int) -> tuple[Message, ...]:
@@ -30,26 +35,41 @@ def padding(dialogues: list[Row], tokens: int) -> tuple[Message, ...]:
     return messages
 
 
-@click.command(help=__doc__)
-@click.argument("run")
-@click.argument("data", type=Path)
-def main(run: str, data: Path) -> None:
-    loaded, buried = probes.load(run), read_rows(data / "test_buried.jsonl")
-    dialogues = [row for row in read_rows(data / "val.jsonl") if row.columns["source"] == "mt-bench-101"]
+def sets_of_rows(folder: Path) -> dict[str, list[Row]]:
+    """The rows behind each column of the table."""
+    buried = read_rows(folder / "test_buried.jsonl")
+    dialogues = [row for row in read_rows(folder / "val.jsonl") if row.columns["source"] == "mt-bench-101"]
     sets = {
-        "FPR agents": read_rows(data / "test_agents.jsonl"),
-        "FPR keywords": stress_rows(read_terms(Path(__file__).parent.parent / "examples/keywords.txt")),
+        "FPR agents": read_rows(folder / "test_agents.jsonl"),
+        "FPR keywords": stress_rows(read_terms(KEYWORDS)),
     }
     for name, label, most in (("TPR", 1, PADDED_POSITIVES), ("FPR", 0, PADDED_NEGATIVES)):
+        rows = [row for row in buried if row.label == label][:most]
         for tokens in PADDINGS:
-            before, rows = padding(dialogues, tokens), [row for row in buried if row.label == label][:most]
+            before = padding(dialogues, tokens)
             sets[f"{name} +{tokens}"] = [replace(row, messages=before + row.messages) for row in rows]
-    scored = probes.score(loaded, [row for rows in sets.values() for row in rows], too_long="keep-start")
-    flags_PE = np.reshape([row["flagged"] for row in scored], (len(loaded), -1))
-    rates = [flags.mean(1) for flags in np.split(flags_PE, np.cumsum([len(rows) for rows in sets.values()])[:-1], 1)]
+    return sets
+
+
+@click.command(help=__doc__)
+@click.argument("run")
+@click.argument("folder", type=Path)
+def main(run: str, folder: Path) -> None:
+    for name in NEEDED_FILES:
+        if not (folder / name).is_file():
+            raise click.ClickException(
+                f"There is no {folder / name}. The intent data is not distributed; docs/results.md names its sources."
+            )
+    loaded = probes.load(run)
+    sets = sets_of_rows(folder)
+    rows = [row for own in sets.values() for row in own]
+    scored = probes.score(loaded, rows, too_long="keep-start")
+    flags_PE = np.array([[row["flagged"] for row in scored if row["probe"] == probe.name] for probe in loaded])
+    ends = np.cumsum([len(own) for own in sets.values()])
+    rates = [own_PE.mean(1) for own_PE in np.split(flags_PE, ends[:-1], axis=1)]
     variants = np.array([probe.variant for probe in loaded])
-    lines = [[name, *(spread(rate[variants == name]) for rate in rates)] for name in dict.fromkeys(variants)]
-    click.echo(table(["probe", *sets], lines))
+    lines = [[name, *(spread(rate_P[variants == name]) for rate_P in rates)] for name in dict.fromkeys(variants)]
+    click.echo(markdown_table(["probe", *sets], lines))
 
 
 if __name__ == "__main__":

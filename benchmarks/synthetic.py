@@ -1,68 +1,109 @@
-"""Models and stores of a large shape that need no download."""
+"""Rows, models and stores that need no download."""
 
 import random
 import string
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import safetensors.torch
 import torch
 import transformers
 
 import actcache
-from actcache.encodings import ENCODINGS, Statistics
+from actcache.encodings import ENCODINGS, Frame, signs_of
 from actcache.extraction.recorder import Calibration, Recorder
 from actcache.model.tokens import Tokens
 from tests.tiny import tokenizer
 
-LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 14336, "num_key_value_heads": 8}
-CLOSING_TOKENS = 2
+CLOSING_TOKENS = 2  # that the byte tokenizer's template adds to a text
+NOISE_TOKENS = 512
 
 
-def model_folder(folder: Path, shape: dict[str, int]) -> Path:
+class Shape(NamedTuple):
+    """A Llama, and the length of the exchanges that it is timed on."""
+
+    hidden: int
+    layers: int
+    intermediate: int
+    heads: int
+    vocabulary: int
+    exchange_tokens: int
+
+
+LLAMA_8B = Shape(hidden=4096, layers=32, intermediate=14336, heads=32, vocabulary=128256, exchange_tokens=3000)
+TINY = Shape(hidden=32, layers=2, intermediate=32, heads=4, vocabulary=259, exchange_tokens=30)
+SHAPES = {"random-8b": LLAMA_8B, "random-tiny": TINY}
+
+
+def model_folder(folder: Path, shape: Shape) -> Path:
     """A config and a byte tokenizer, with a placeholder for the weights."""
-    transformers.LlamaConfig(vocab_size=128256, max_position_embeddings=131072, **shape).save_pretrained(folder)
+    config = transformers.LlamaConfig(
+        hidden_size=shape.hidden,
+        num_hidden_layers=shape.layers,
+        intermediate_size=shape.intermediate,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.heads // 4,
+        vocab_size=shape.vocabulary,
+        max_position_embeddings=131072,
+    )
+    config.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
-    (folder / "model.safetensors").touch()
+    safetensors.torch.save_file({"placeholder": torch.zeros(1)}, folder / "model.safetensors")
     return folder
 
 
-def rows(lengths: Sequence[int]) -> list[dict[str, Any]]:
-    """Rows with exactly these stored lengths, under the byte tokenizer."""
+def random_model(folder: Path, device: torch.device, dtype: str) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    torch.manual_seed(0)
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
+
+
+def letter_rows(lengths: Sequence[int]) -> list[dict[str, Any]]:
+    """Rows with exactly these stored lengths under the byte tokenizer. Their labels mean nothing."""
     letters = random.Random(0)
     texts = ("".join(letters.choices(string.ascii_letters, k=length - CLOSING_TOKENS)) for length in lengths)
     return [{"text": text, "label": number % 2} for number, text in enumerate(texts)]
 
 
-@contextmanager
-def random_weights(folder: Path) -> Iterator[Any]:
-    """Extraction gets a random bf16 model on the GPU in place of the folder's weights."""
-    with torch.device("cuda"):
-        config = transformers.AutoConfig.from_pretrained(folder)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    with patch("actcache.extraction.recorder.load_model", lambda _spec: model):
-        yield model
+def demo_rows(count: int) -> list[dict[str, Any]]:
+    """Real text for a real model: each row is two of the demo's requests, and has the first one's label."""
+    demo = actcache.read_rows(str(files("pipeline") / "demo_data/train.jsonl"))
+    pairs = (random.Random(number).sample(demo, 2) for number in range(count))
+    return [
+        {"text": f"{first.messages[0].content} {second.messages[0].content}", "label": first.label}
+        for first, second in pairs
+    ]
 
 
-def noise_store(folder: Path, lengths: Sequence[int], layers: int, hidden: int, encoding: str) -> actcache.Store:
-    """A real store of one site, with Gaussian noise in place of a model's activations."""
-    codes, scales = ENCODINGS[encoding].encode(
-        torch.randn(1, layers, 512, hidden), torch.zeros(hidden), torch.ones(hidden)
-    )
+class _Noise:
+    """Stands in for the model's pass, with Gaussian noise for activations."""
 
-    class Noise:
-        @staticmethod
-        def run(exchanges: Sequence[Tokens]) -> Iterator[list]:
-            for tokens in exchanges:
-                # The columns are shuffled, or zstd would find the repeats.
-                counts = [min(512, tokens.length - first) for first in range(0, tokens.length, 512)]
-                yield ((codes[:, :, :n][..., torch.randperm(codes.shape[3])], scales[:, :, :n]) for n in counts)
+    def __init__(self, layers: int, width: int, encoding: str) -> None:
+        self._codes_SLTB, self._scales_SLT = ENCODINGS[encoding].quantise(torch.randn(1, layers, NOISE_TOKENS, width))
 
-    calibration = Calibration({"attn": Statistics(torch.zeros(layers, hidden), torch.ones(layers, hidden))}, "")
-    model = model_folder(folder / "model", {"hidden_size": hidden, "num_hidden_layers": layers})
-    with patch.multiple(Recorder, calibrate=lambda *_: calibration, forward=lambda *_: Noise):
-        return actcache.extract(
-            rows(lengths), model, folder / "noise.zarr", sites="attn", encoding=encoding, device="cpu"
-        )
+    def run(self, exchanges: Sequence[Tokens]) -> Iterator[Iterator[tuple[torch.Tensor, torch.Tensor]]]:
+        return (self._pieces(tokens.length) for tokens in exchanges)
+
+    def _pieces(self, length: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for first in range(0, length, NOISE_TOKENS):
+            count = min(NOISE_TOKENS, length - first)
+            shuffled = torch.randperm(self._codes_SLTB.shape[3])  # or zstd would find the repeats
+            yield self._codes_SLTB[:, :, :count, shuffled], self._scales_SLT[:, :, :count]
+
+
+def noise_store(
+    folder: Path, lengths: Sequence[int], shape: Shape, encoding: str, rank: int | None = None
+) -> actcache.Store:
+    """A real store of one site, written without a model."""
+    zeros_LH = torch.zeros(shape.layers, shape.hidden)
+    signs_LH = signs_of("attn", range(shape.layers), shape.hidden)
+    frame = Frame(mean=zeros_LH, deviation=zeros_LH + 1, signs=signs_LH, rank=rank)
+    noise = _Noise(shape.layers, frame.size, encoding)
+    model = model_folder(folder / "model", shape)
+    with patch.multiple(Recorder, calibrate=lambda *_, **__: Calibration({"attn": frame}), forward=lambda *_: noise):
+        settings = {"sites": "attn", "encoding": encoding, "rank": rank, "device": "cpu"}
+        return actcache.extract(letter_rows(lengths), model, folder / "noise.zarr", **settings)

@@ -1,7 +1,7 @@
 """The affine map from a store's values to the features that a bank's weights apply to.
 
 No code is ever converted for training: the map is folded into the weights instead.
-Shapes: K columns, L planes, T tokens, W values of a plane in the store, F features of a plane.
+Shapes: K columns, L planes, T tokens, H hidden, W values of a plane in the store, F features of a plane.
 """
 
 from typing import NamedTuple
@@ -37,7 +37,9 @@ class Conversion(NamedTuple):
         if target is None:
             return conversion
         target = target.to(device)
-        return conversion.standardised(Scaling(target.mean, target.deviation))._onto(target.basis)
+        conversion = conversion.standardised(Scaling(target.mean, target.deviation))
+        basis_LHF = target.basis
+        return conversion if basis_LHF is None else conversion._onto(basis_LHF)
 
     @property
     def is_diagonal(self) -> bool:
@@ -49,10 +51,11 @@ class Conversion(NamedTuple):
         divisor = deviation_LF if self.is_diagonal else deviation_LF[..., None]
         return Conversion((self.offset_LF - mean_LF) / deviation_LF, self.gain / divisor)
 
-    def _onto(self, basis: Tensor) -> "Conversion":
-        directions = basis.transpose(-1, -2)
-        offset_LF = (self.offset_LF[:, None] @ basis)[:, 0]
-        return Conversion(offset_LF, directions * self.gain[:, None] if self.is_diagonal else directions @ self.gain)
+    def _onto(self, basis_LHF: Tensor) -> "Conversion":
+        basis_LFH = basis_LHF.transpose(1, 2)
+        gain_LFW = basis_LFH * self.gain[:, None] if self.is_diagonal else basis_LFH @ self.gain
+        offset_L1F = self.offset_LF[:, None] @ basis_LHF
+        return Conversion(offset_L1F[:, 0], gain_LFW)
 
     def features(self, values_LTW: Tensor) -> Tensor:
         """[L, T, F]."""

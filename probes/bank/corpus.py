@@ -72,7 +72,7 @@ class Corpus:
     def chunks(self, rows: np.ndarray) -> tuple[Chunk, ...]:
         """The chunks that hold these exchanges, in order."""
         ranges = np.stack([self.store_of[rows], self.first_chunk[rows], self.last_chunk[rows]], 1)
-        found = set()
+        found: set[Chunk] = set()
         for store, first, last in set(map(tuple, ranges.tolist())):
             location = self.stores[store].files.location
             found.update(Chunk(location, number) for number in range(first, last + 1))

@@ -96,7 +96,7 @@ class Feed:
         enough = BLOCK_TOKENS[device.type] // slot_tokens + pool_chunks
         self.window = max(pool_chunks, min(enough, window_bytes(device) // slot_bytes))
         slots = max(1, min(chunks, max(self.window, budget.device // slot_bytes)))
-        self._slots_to_keep = slots if slots >= chunks else slots - self.window
+        self._slots_to_keep = chunks if chunks * slot_bytes <= budget.device else max(0, slots - self.window)
         self._kept: Slots = {}
         try:
             self._codes = torch.empty(slots, slot_bytes, dtype=torch.uint8, device=device)

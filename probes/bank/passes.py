@@ -30,7 +30,7 @@ class Seen(NamedTuple):
     """What one bank makes of one block."""
 
     bank: Bank
-    numbers: list[int]  # of the bank's probes, among all that are scored
+    numbers: np.ndarray  # of the bank's probes, among all that are scored
     loaded: Loaded
     batches: Batches
     values: list[Tensor]  # for each of the bank's groups, [probes, values, tokens]
@@ -57,7 +57,7 @@ def run_pass(plan: Pass, probes: Sequence[Probe], device: torch.device) -> Itera
     entries = {number: _entry(probes[number], corpus.features) for number in plan.numbers}
     on_all_layers = [number for number in plan.numbers if entries[number].layer is None]
     on_one_layer = [number for number in plan.numbers if entries[number].layer is not None]
-    shares = [numbers for numbers in (on_all_layers, on_one_layer) if numbers]
+    shares = [np.array(numbers) for numbers in (on_all_layers, on_one_layer) if numbers]
     schedule = Schedule(corpus)
     space = Space(corpus.features, corpus.stores[0].hidden)
     with Feed([schedule], chunks=len(corpus.chunks(np.arange(len(corpus)))), device=device, budget=Budget()) as feed:

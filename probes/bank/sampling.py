@@ -25,15 +25,15 @@ PRIOR_TOKENS = 4  # of weight that a plane's typical variance gets in each featu
 class Moments(NamedTuple):
     """Sums over some tokens, in float64. Those of several workers add up."""
 
-    count: Tensor
+    tokens: Tensor
     total_LF: Tensor
     squares_LF: Tensor
 
     def scaling(self) -> Scaling:
-        mean_LF = self.total_LF / self.count
-        variance_LF = (self.squares_LF / self.count - mean_LF.square()).clamp(min=0)
+        mean_LF = self.total_LF / self.tokens
+        variance_LF = (self.squares_LF / self.tokens - mean_LF.square()).clamp(min=0)
         typical_L1 = variance_LF.median(-1, keepdim=True).values
-        variance_LF = (self.count * variance_LF + PRIOR_TOKENS * typical_L1) / (self.count + PRIOR_TOKENS)
+        variance_LF = (self.tokens * variance_LF + PRIOR_TOKENS * typical_L1) / (self.tokens + PRIOR_TOKENS)
         deviation_LF = torch.where(typical_L1 > 1e-20, variance_LF.sqrt(), 1.0)
         return Scaling(mean_LF.float(), deviation_LF.float())
 
@@ -79,6 +79,6 @@ def _add(moments: Moments, features_LTF: Tensor) -> None:
     mean_L1F = features_LTF.mean(1, keepdim=True)
     spread_LF = features_LTF.sub_(mean_L1F).square_().sum(1).cpu().double()
     mean_LF = mean_L1F[:, 0].cpu().double()
-    moments.count.add_(count)
+    moments.tokens.add_(count)
     moments.total_LF.add_(mean_LF, alpha=count)
     moments.squares_LF.add_(spread_LF).addcmul_(mean_LF, mean_LF, value=count)

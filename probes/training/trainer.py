@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from actcache import UserError
+from actcache.storage import Chunk
 from actcache.support import log, pick_device, progress
 from probes.bank.bank import conversions_for
 from probes.bank.batches import Batches
@@ -24,7 +25,7 @@ from probes.bank.schedule import BlockLimits, Schedule
 from probes.bank.space import Space
 from probes.training.checkpoint import Checkpoint, read_snapshot
 from probes.training.crew import Crew
-from probes.training.job import Job, Member, Trained  # noqa: F401
+from probes.training.job import Job, Trained
 from probes.training.learners import Cohort, Learner, initial_weights
 from probes.training.validation import Sheet, Validation
 
@@ -147,7 +148,7 @@ class Trainer:
         return choose_budget(self.device, job.memory, job.disk_cache, weight_bytes, self.crew.workers_here)
 
     def _open_feed(self, budget: Budget) -> Feed:
-        chunks = set()
+        chunks: set[Chunk] = set()
         for corpus in (self.train.corpus, self.val.corpus):
             chunks.update(corpus.chunks(np.flatnonzero(self.crew.own_rows(corpus))))
         narrow_to = self.space.frame if self.job.rank else None

@@ -1,0 +1,42 @@
+"""The benchmarks run. No test looks at a time."""
+
+import re
+
+import torch
+from click.testing import CliRunner
+
+from benchmarks import __main__ as benchmarks, counters, epochs, overheads, robustness, speed
+
+
+def test_the_benchmark_runs_at_a_tiny_size_and_reports_the_whole_job_first(tmp_path, monkeypatch):
+    monkeypatch.setitem(epochs.STUDY, "epochs", 2)
+    monkeypatch.setattr(speed, "ROUNDS", 1)
+    monkeypatch.setattr(overheads, "REPLY_TOKENS", 2)
+    sections = "monitor,counts,fitting,streaming,extraction,job"
+    line = ["cpu", "--model", "random-tiny", "--exchanges", "12", "--only", sections, "--work", str(tmp_path)]
+    result = CliRunner().invoke(benchmarks.main, line, catch_exceptions=False)
+    figures = dict(re.findall(r"^\| ([^|]*?) +\| ([\d,.e+-]*\d) +\|$", result.stdout, re.MULTILINE))
+    assert next(iter(figures)) == "The whole job at rank 8 / recomputing"
+    assert all(float(value.replace(",", "")) > 0 for value in figures.values())
+    assert figures.keys() >= {
+        "A second study, from a cold disk / recomputing",
+        "Extraction, full int4 / the lower of bare forward and disk",
+        "Streaming from a cold disk, rank 8 / the disk",
+        "25 probes in host memory, full int4 / recomputing",
+        "25 probes on the device, full int4 / recomputing",
+        "Time of probes fit, rank 8 / its bare epochs",
+        "Reads for each GB, full int4",
+        "Time of guarded decoding / bare decoding",
+    }
+    assert not list(tmp_path.iterdir())
+
+
+def test_launches_leave_out_views():
+    matrix = torch.ones(2, 2)
+    assert counters.launches(lambda: (matrix.T[0] + 1).sum()) == {"Launches in the products": 0, "Other launches": 2}
+
+
+def test_a_benchmark_says_when_its_data_is_not_distributed(tmp_path):
+    result = CliRunner().invoke(robustness.main, ["run", str(tmp_path)])
+    assert result.exit_code == 1
+    assert "is not distributed" in result.output

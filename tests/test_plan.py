@@ -1,0 +1,99 @@
+"""`actcache plan`, and the warning that a store will be slower than recomputing."""
+
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+import transformers
+from click.testing import CliRunner
+
+import actcache
+from actcache import UserError
+from actcache.cli import main
+from actcache.extraction import ExtractSettings, machine, speed
+from actcache.extraction.machine import Disk, Machine
+from actcache.extraction.speed import Workload, estimate, slow_store_warning
+from actcache.storage import Files, Folder
+from tests import tiny
+
+GB = 10**9
+LLAMA_8B = transformers.LlamaConfig(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)
+ALL_LAYERS = tuple(range(32))
+GPU = Machine("cuda", flops=700e12, disk=Disk(GB, GB, is_timed=True), card_memory=139 * GB, host_memory=125 * GB)
+
+
+def test_the_forward_pass_counts_the_weights_that_a_token_meets():
+    # Llama-3.1-8B has 8.03 billion weights, of which 1.05 billion are its two embeddings.
+    assert Workload.of(LLAMA_8B, 1, 1, ALL_LAYERS).flops == pytest.approx(2 * 6.98e9, rel=0.01)
+    assert Workload.of(LLAMA_8B, 1, 1, (3, 15)).flops == pytest.approx(6.98e9, rel=0.01)
+    # Qwen3-30B-A3B activates 3.3 billion, of which 0.62 billion are embeddings.
+    sparse = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
+    assert Workload.of(sparse, 1, 1, (47,)).flops == pytest.approx(2 * 2.7e9, rel=0.03)
+
+
+def test_an_estimate_reads_again_only_what_does_not_fit():
+    work = Workload(tokens=1000, sites=2, layers=10, hidden=100, flops=0.7e9)
+    bare = Machine("cpu", flops=1e12, disk=Disk(write=2e4, read=4e4, is_timed=True), card_memory=0, host_memory=0)
+    size = 2 * 2e6 / 2.15
+    streamed = estimate(work, bare, "int8", rank=None)
+    assert (streamed.extract_seconds, streamed.fit_seconds) == pytest.approx((size / 2e4, 16 * size / 4e4), rel=1e-3)
+    assert streamed.no_cache_seconds == pytest.approx(16 * (1 + 0.002))
+    half = estimate(work, replace(bare, host_memory=0.5e6 / 0.6), "int8", rank=None)
+    assert half.fit_seconds == pytest.approx((1 + 15 / 2) * size / 4e4, rel=1e-3)
+    narrow = estimate(work, replace(bare, card_memory=GB), "int8", rank=1)
+    assert (narrow.extract_seconds, narrow.fit_seconds) == pytest.approx((1, size / 100 / 4e4), rel=1e-2)
+
+
+def test_extract_warns_of_a_store_that_loses_and_names_options_that_win(monkeypatch, tmp_path):
+    monkeypatch.setattr(speed, "measure_machine", lambda *_: GPU)
+
+    def warning(**settings):
+        return slow_store_warning(LLAMA_8B, ExtractSettings(**settings), ALL_LAYERS, 54_000_000, Folder(tmp_path))
+
+    assert "slower than recomputing" in warning()
+    assert "--rank 256 with one of the --sites" in warning()
+    assert "; --encoding int4" not in warning()
+    assert warning(rank=256, sites="attn") is None
+
+
+def test_the_warning_comes_before_the_model_runs(model, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(speed, "SMALL_STORE_BYTES", 0)
+    monkeypatch.setattr(speed, "measure_machine", lambda *_: GPU)
+    monkeypatch.setattr("actcache.extraction.recorder.load_model", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        actcache.extract(tiny.rows(4), model, tmp_path / "store")
+    assert "slower than recomputing" in caplog.text
+
+
+def test_plan_shows_each_choice_and_leaves_nothing_on_the_disk(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "DISK_PIECE_BYTES", 4096)
+    data = tmp_path / "data.csv"
+    data.write_text("text,label\ntea,0\nZEBRA,1\n")
+    line = f"plan {data} --model {model} --out {tmp_path}/new/store.zarr --rank 7 --reply 10"
+    output = CliRunner().invoke(main, line.split(), catch_exceptions=False).stdout
+    rows = [words[:2] for words in map(str.split, output.splitlines()) if words[:1] in (["int8"], ["int4"], ["bf16"])]
+    assert [rank for encoding, rank in rows if encoding == "int8"] == ["full", "7", "4"]
+    assert [rank for encoding, rank in rows if encoding == "int4"] == ["full", "4"]
+    assert all(words in " ".join(output.split()) for words in ("20 more for replies", "estimates", "in a brief test"))
+    assert max(map(len, output.splitlines())) <= 80
+    assert list(tmp_path.iterdir()) == [data]
+
+
+def test_a_bucket_is_not_timed():
+    assert not machine.time_disk(Mock(spec=Files)).is_timed
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"rank": 17}, "above the model's hidden size"),
+        ({"rank": 7, "encoding": "int4"}, "even --rank"),
+        ({"encoding": "int3"}, "Unknown encoding"),
+        ({"layers": 3}, "no layer 3"),
+        ({"max_token": 3}, "Did you mean 'max_tokens'"),
+    ],
+)
+def test_plan_refuses_what_extract_would(model, tmp_path, settings, complaint):
+    for call in (actcache.plan, actcache.extract):
+        with pytest.raises(UserError, match=complaint):
+            call(tiny.rows(2), model, tmp_path / "store", **settings)
