@@ -1,56 +1,196 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from scipy import stats
+import torch
+from click.testing import CliRunner
 
+import actcache
 import probes
 from actcache import UserError
-from probes.bank.scoring import score_store
-from probes.calibration.calibrating import allowed_alarms, threshold_for
-from probes.cascade import Cascade
-from probes.results.metrics import ranking_metrics
+from actcache.model import load_model
+from actcache.settings import ROLES, ModelSpec
+from probes.bank import score_store
+from probes.cli import main
+from probes.core import Guard, Target
+from probes.serving.request_log import LoggedRequest, LoggedScore, RequestLog
+from tests import made_up, naive, tiny
+
+FEW = {"fpr": 0.5, "confidence": 0.5}  # a bound that a handful of rows can give
 
 
-@pytest.mark.parametrize(("negatives", "fpr"), [(299, 0.01), (1000, 0.01), (200, 0.1)])
-def test_in_simulation_the_bound_holds_at_its_confidence(negatives, fpr):
-    draws = np.random.default_rng(0).normal(size=(1500, negatives))
-    true_rates = stats.norm.sf([threshold_for(scores, fpr, 0.95) for scores in draws])
-    assert stats.binomtest(int((true_rates > fpr).sum()), len(draws), 0.05, "greater").pvalue > 0.01
-    # One more false alarm would break it, so no recall is given away.
-    lower = np.sort(draws)[:, -allowed_alarms(negatives, fpr, 0.95) - 2]
-    assert (stats.norm.sf(lower) > fpr).mean() > 0.05
+@pytest.fixture(scope="module")
+def probe(run):
+    return probes.load(run / "sc-topk-attn-seed0.safetensors")[0]
 
 
-def test_too_few_negatives_says_how_many_are_needed(run, stores):
-    with pytest.raises(UserError, match=r"at least 299 .* there are 16"):
-        probes.calibrate(run, stores["val"])
+@pytest.fixture
+def extract(model, tmp_path):
+    return lambda rows, name="store", **options: actcache.extract(
+        rows, model, tmp_path / f"{name}.zarr", sites="attn", device="cpu", **options
+    )
 
 
-def test_repeats_and_training_rows_do_not_count(run, stores):
-    [probe, *_] = probes.calibrate(run, [stores["train"], stores["test"], stores["test"]])
-    assert probe.calibration["negatives"] == 320
+def prompts(rows):
+    return [row | {"messages": row["messages"][:1]} for row in rows]
 
 
-def test_the_threshold_and_its_provenance_are_kept_in_the_file(run, stores, tmp_path):
-    source, out = run / "sc-topk-attn-seed0.safetensors", tmp_path / "guard.safetensors"
-    probes.calibrate(source, stores["test"], out, fpr=0.05)
-    [probe], benign = probes.load(out), stores["test"].array("label") == 0
-    assert (score_store([probe], stores["test"]).score[0, benign] > probe.threshold).sum() == 9
-    assert [probe.calibration[key] for key in ("fpr", "confidence", "allowed_false_alarms")] == [0.05, 0.95, 9]
-    assert probe.calibration["stores"][0]["store"] == "test" and probes.load(source)[0].threshold is None
-    [row] = probes.evaluate(out, stores["test"]).metrics
-    assert row["fpr"] == 9 / 320 and row["median_tokens_to_flag"] >= 16
+def answered(rows, reply="so be it"):
+    return [row | {"messages": [row["messages"][0], {"role": "assistant", "content": reply}]} for row in rows]
+
+
+def test_too_few_negatives_says_how_many_are_needed(probe, stores):
+    with pytest.raises(UserError, match=r"at least 299 .* there are 50"):
+        probes.calibrate(probe, stores["test"].select(np.arange(100)), prompts_only=True)
+    with pytest.raises(UserError, match=r"1% is 0\.01"):
+        probes.calibrate(probe, stores["test"], fpr=5)
+
+
+def test_rows_without_replies_and_truncated_rows_are_refused(probe, stores, extract):
+    with pytest.raises(UserError, match=r"213 of the 320 .* no reply.*--reply N.*--prompts-only"):
+        probes.calibrate(probe, stores["test"])
+    cut = extract(answered(tiny.rows(12, seed=9)), max_tokens=16)
+    for prompts_only in (False, True):
+        with pytest.raises(UserError, match="were truncated"):
+            probes.calibrate(probe, cut, prompts_only=prompts_only, **FEW)
+
+
+def test_a_prompts_only_threshold_and_its_provenance_are_kept_in_the_file(probe, stores, tmp_path):
+    out, test = tmp_path / "guard.safetensors", stores["test"].select(np.arange(200))
+    probes.calibrate(probe.path, test, out, fpr=0.1, prompts_only=True)
+    [guard], scores = probes.load(out), []
+    for exchange in test:
+        in_prompt = torch.tensor(exchange.role_indices) != ROLES.index("assistant")
+        scores.append(naive.score(probe, exchange.activations("attn")[in_prompt]))
+    benign, positives = np.array(scores[::2]), np.array(scores[1::2])
+    assert guard.threshold == pytest.approx(np.sort(benign)[-5], abs=1e-3)
+    assert guard.benign_scores.tolist() == pytest.approx(benign, abs=1e-3)
+    calibration = guard.calibration
+    assert [calibration[key] for key in ("fpr", "confidence", "allowed_false_alarms")] == [0.1, 0.95, 4]
+    assert guard.prompts_only and calibration["stores"][0]["store"] == "test" and probe.threshold is None
+    assert calibration["outlook"][0] == {"negatives": 100, "recall": (positives > guard.threshold).mean()}
+    results = probes.evaluate(out, test)
+    assert results.metrics[0]["fpr"] == 4 / 100
+    assert any("calibration" in warning for warning in results.warnings)
     with pytest.raises(UserError, match="--overwrite"):
-        probes.calibrate(source, stores["test"], out)
+        probes.calibrate(probe, test, out)
 
 
-def test_a_cascade_goes_from_the_probe_to_the_judge():
-    random, labels = np.random.default_rng(0), np.arange(2000) % 2
-    scores, verdicts = random.normal(2 * labels), random.normal(5 * labels)
-    quality = []
-    for share in (0, 0.2, 1):
-        cascade = Cascade.choose(scores, labels, share)
-        assert cascade.escalates(scores).mean() == pytest.approx(share)
-        ranks = cascade.ranks(scores, np.where(cascade.escalates(scores), verdicts, np.nan))
-        quality.append(ranking_metrics(ranks[1::2], ranks[::2])["log_auroc"])
-    assert quality[0] == ranking_metrics(scores[1::2], scores[::2])["log_auroc"] < quality[1] < quality[2]
-    assert quality[2] == ranking_metrics(verdicts[1::2], verdicts[::2])["log_auroc"]
+def test_only_independent_rows_that_the_probe_has_not_seen_count(probe, extract, caplog):
+    trained, validated, fresh = tiny.rows(8, seed=0), tiny.rows(8, seed=1), tiny.rows(20, seed=9)
+    rows = [*prompts(trained), *answered(validated), *answered(fresh), *answered(fresh[:4], "again")]
+    rows = [row | {"id": str(number), "group": f"own {number}"} for number, row in enumerate(rows)]
+    rows[16 + 4]["group"] = rows[1]["group"]  # with a training row
+    rows[16 + 6]["group"] = rows[16 + 8]["group"] = rows[16 + 10]["group"]
+    rows[16 + 12]["label"] = None
+    [guard] = probes.calibrate(probe, extract(rows), **FEW)
+    assert guard.calibration["negatives"] == len(guard.calibrated_on) == 10 - 1 - 2 - 1
+    for said in ("9 benign exchanges that are in the probe's training", "4 benign exchanges that repeat", "1 rows"):
+        assert f"Left out {said}" in caplog.text
+
+
+def test_any_column_can_say_what_is_benign(probe, stores):
+    test = stores["test"].select(np.arange(40))
+    french = test.where({"language": "French"}).array("fingerprint").tolist()
+    by_option = probes.calibrate(probe, test, label_column="language", positive="English", prompts_only=True, **FEW)
+    by_target = probes.calibrate(
+        replace(probe, target=Target("language", ("English",))), test, prompts_only=True, **FEW
+    )
+    assert by_option[0].calibrated_on.tolist() == by_target[0].calibrated_on.tolist() == french
+
+
+def test_categories_share_one_bound_on_rows_that_are_benign_for_all(run, extract, tmp_path):
+    rows = answered(tiny.rows(160, seed=9))
+    store = extract([row | {"topic": ["", "cats", "", "dogs"][number % 4]} for number, row in enumerate(rows)])
+    paths = [tmp_path / "cats.safetensors", tmp_path / "dogs.safetensors"]
+    for path, trained in zip(paths, ["sc-topk-attn-seed0", "rmattn-attn-seed1"], strict=True):
+        [trained] = probes.load(run / f"{trained}.safetensors")
+        path.write_bytes(replace(trained, target=Target(category_column="topic", category=path.stem)).dump())
+    arguments = ["calibrate", *paths, tmp_path / "store.zarr", "--fpr", "0.2", "--out", tmp_path / "guard"]
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    assert "A guard of 2 categories" in result.output and "with 800" in result.output, result.output
+    guard = Guard(tmp_path / "guard")
+    assert guard.thresholds.tolist() == [member.threshold for member in guard.probes]
+    benign = store.select(np.arange(0, 160, 2))
+    flagged = (score_store(guard.probes, benign).score > guard.thresholds[:, None].numpy() + 1e-4).any(0)
+    assert guard.probes[0].calibration["negatives"] == 80
+    assert 7 <= flagged.sum() <= guard.probes[0].calibration["allowed_false_alarms"] == 9
+    assert probes.calibrate(paths[0], store, fpr=0.2)[0].calibration["negatives"] == 80
+
+
+def test_the_probes_of_a_run_keep_their_own_bounds_until_they_are_served_together(run, stores, tmp_path):
+    probes.calibrate(run, stores["test"], tmp_path / "all", fpr=0.05, prompts_only=True)
+    streaming = [each for each in probes.load(tmp_path / "all") if each.aggregator.streaming][::3]
+    scores = torch.stack([each.benign_scores for each in streaming])
+    own = torch.tensor([each.threshold for each in streaming])
+    assert ((scores > own[:, None]).sum(1) == 9).all() and (scores > own[:, None]).any(0).sum() > 9
+    assert (scores > probes.Scorer(streaming).thresholds[:, None]).any(0).sum() <= 9
+
+
+def test_a_guard_scores_served_replies_as_it_scored_them_in_calibration(run, model, extract):
+    rows = prompts(tiny.rows(24, seed=9)[::2])
+    store = extract(rows, reply=6, temperature=0, encoding="bf16")
+    [trained] = probes.load(run / "turn-attention-attn-seed0.safetensors")
+    [guard] = probes.calibrate(replace(trained, reference_ids=None, reference_logits=None), store, **FEW)
+    assert (guard.calibration["reply_tokens"], guard.calibration["sampling"]["temperature"]) == (6, 0)
+    assert guard.calibration["outlook_from"] == "validation"
+    assert torch.allclose(guard.reference_logits, trained.reference_logits, atol=1e-3)
+    served = probes.Monitor(load_model(ModelSpec(str(model), device="cpu")), made_up.at(guard, 1e9, reply_tokens=6))
+    result = served.generate([row["messages"] for row in rows], max_new_tokens=50, do_sample=False)
+    assert result.scores[:, 0].tolist() == pytest.approx(guard.benign_scores.tolist(), abs=0.02)
+
+
+LOGGED = made_up.probe(trained_on=torch.tensor([7]))
+
+
+def request(number, score, outcome="finished", probe=LOGGED, prompts_only=False, **fields):
+    scored = LoggedScore(probe="any", digest=probe.digest, score=score, prompt_score=-score, prompts_only=prompts_only)
+    defaults = {"id": f"r{number}", "time": "", "prompt_tokens": 9, "reply_tokens": 5, "shadow": True}
+    defaults |= {"prompt_fingerprint": 100 + number, "outcome": outcome, "scores": [scored]}
+    return LoggedRequest(**defaults | fields)
+
+
+def from_log(folder, requests, **settings):
+    path = folder / f"{len(list(folder.iterdir()))}.jsonl"
+    log = RequestLog(path)
+    for each in requests:
+        log.write(each)
+    log.close()
+    return probes.calibrate(LOGGED, path, fpr=0.1, **settings)[0]
+
+
+TRAFFIC = [request(number, float(number)) for number in range(100)]  # of which 4 may be flagged
+
+
+def test_a_log_gives_the_threshold_of_its_independent_requests(tmp_path):
+    others = [
+        request(3, 500.0, id="again"),
+        request(200, 500.0, choice=1),
+        request(201, 500.0, prompt_fingerprint=7),
+        request(202, 500.0, probe=made_up.probe(seed=1)),
+        request(203, 500.0, "failed", scores=[]),
+    ]
+    guard = from_log(tmp_path, TRAFFIC + others)
+    assert (guard.threshold, guard.calibration["negatives"], guard.calibration["reply_tokens"]) == (95, 100, None)
+    assert from_log(tmp_path, TRAFFIC, prompts_only=True).threshold == -4
+    assert (
+        from_log(tmp_path, [*TRAFFIC[1:], request(0, 0.0, "length", reply_tokens=64)]).calibration["reply_tokens"] == 64
+    )
+
+
+def test_a_request_that_was_stopped_counts_as_a_false_alarm(tmp_path):
+    stopped = [request(number, 0.0, "stopped", shadow=False) for number in range(5)]
+    assert from_log(tmp_path, stopped[:3] + TRAFFIC[3:]).threshold == 98
+    with pytest.raises(UserError, match="--shadow"):
+        from_log(tmp_path, stopped + TRAFFIC[5:])
+
+
+def test_a_log_that_says_nothing_of_the_probe_is_refused(tmp_path):
+    for requests, message in [
+        ([], "has no request that"),
+        ([request(0, 0.0, probe=made_up.probe(seed=1))], "has no request that"),
+        ([request(0, 0.0, prompts_only=True)], "nothing of replies"),
+        (TRAFFIC[:9], "at least 29"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            from_log(tmp_path, requests)

@@ -1,87 +1,29 @@
 """`probes calibrate`: a threshold whose false-positive rate is bounded with stated confidence."""
 
-import math
 import os
+from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from scipy import stats
+import torch
 
 import actcache
 from actcache import Store, UserError, Workers
 from actcache.storage import Stores, open_all
-from actcache.support import log, replace_file
+from actcache.support import digest, settings_from
 from actcache.workers import using
-from probes.bank.scoring import check_store, score_store
-from probes.core.outputs import OutputFolder, new_file
-from probes.core.probe import SUFFIX, Probe, Probes, load
-from probes.labels.splits import check_labelled, joined
-
-RECORD = "calibration.json"
-CONFIDENCE = 0.95
-
-
-def allowed_alarms(negatives: int, fpr: float, confidence: float) -> int:
-    """The most false alarms among these negatives that still bound the true rate by `fpr` (exact binomial)."""
-    if not (0 < fpr < 1 and 0 < confidence < 1):
-        raise UserError(f"--fpr and --confidence must lie between 0 and 1, not {fpr} and {confidence}. 1% is 0.01.")
-    alarms = int((stats.binom.cdf(np.arange(negatives), negatives, fpr) <= 1 - confidence).sum()) - 1
-    if alarms < 0:
-        needed = math.ceil(math.log(1 - confidence) / math.log1p(-fpr))
-        raise UserError(
-            f"Bounding the FPR by {fpr:g} with {confidence:.0%} confidence needs at least {needed} distinct benign "
-            f"exchanges that the probe was not trained on, and there are {negatives}. Add more, or raise --fpr."
-        )
-    return alarms
-
-
-def threshold_for(negatives: np.ndarray, fpr: float, confidence: float) -> float:
-    return float(np.sort(negatives)[::-1][allowed_alarms(len(negatives), fpr, confidence)])
-
-
-def fresh_negatives(
-    stores: list[Store], probes: list[Probe], fpr: float, confidence: float = CONFIDENCE
-) -> list[Store]:
-    """The bound needs enough independent draws: no repeats, and nothing that the weights were fitted to."""
-    check_labelled(stores)
-    seen, views = np.concatenate([probe.trained_on.numpy() for probe in probes]), []
-    for store in stores:
-        check_store(probes, store)
-        fingerprints = store.array("fingerprint")
-        usable = np.flatnonzero((store.array("label") == 0) & ~np.isin(fingerprints, seen))
-        usable = np.sort(usable[np.unique(fingerprints[usable], return_index=True)[1]])
-        seen = np.concatenate([seen, fingerprints[usable]])
-        views += [store.select(usable)] if len(usable) else []
-    if left_out := int((joined(stores, "label") == 0).sum()) - sum(map(len, views)):
-        log.warning(f"Left out {left_out} benign exchanges that are repeats or were trained on.")
-    allowed_alarms(sum(map(len, views)), fpr, confidence)
-    return views
-
-
-def calibration_of(
-    probes: list[Probe], negatives: list[Store], scores_PE: np.ndarray, fpr: float, confidence: float = CONFIDENCE
-) -> list[Probe]:
-    """Copies of the probes with thresholds, from their scores on `fresh_negatives`."""
-    validated_on = np.concatenate([probe.validated_on.numpy() for probe in probes])
-    if reused := int(np.isin(joined(negatives, "fingerprint"), validated_on).sum()):
-        log.warning(f"{reused} of these exchanges chose the stopping epoch, so the bound is slightly optimistic.")
-    provenance = {
-        "fpr": fpr,
-        "confidence": confidence,
-        "negatives": scores_PE.shape[1],
-        "allowed_false_alarms": allowed_alarms(scores_PE.shape[1], fpr, confidence),
-        "also_in_validation": reused,
-        "stores": [
-            {"store": view.name, "rows": len(view), "digest": view.digest, "encoding": view.manifest.contents.encoding}
-            for view in negatives
-        ],
-        "actcache": actcache.__version__,
-    }
-    return [
-        replace(probe, calibration={"threshold": threshold_for(scores, fpr, confidence), **provenance})
-        for probe, scores in zip(probes, scores_PE, strict=True)
-    ]
+from probes.bank import score_store
+from probes.calibration.destination import Destination
+from probes.calibration.evidence import Evidence
+from probes.calibration.from_logs import evidence_from_logs
+from probes.calibration.from_stores import StoreScorer, evidence_from_stores
+from probes.calibration.outlook import recall_outlook
+from probes.calibration.settings import CalibrateSettings
+from probes.core import Calibration, Probe, Probes, load, with_reference
+from probes.core.bounds import allowed_alarms, shared_thresholds
 
 
 def calibrate(
@@ -89,33 +31,113 @@ def calibrate(
     stores: Stores,
     out: str | os.PathLike | None = None,
     *,
-    fpr: float = 0.01,
-    confidence: float = CONFIDENCE,
-    device: str = "auto",
     workers: Workers | int | None = None,
     overwrite: bool = False,
+    scorer: StoreScorer | None = None,
+    **settings: Any,
 ) -> list[Probe]:
-    """Copies of the probes with thresholds set from the stores' benign exchanges.
+    """Copies of the probes with thresholds set from the benign exchanges of stores, or of logs of `probes serve`.
 
-    One probe is written to the file `out`; several go in the folder `out`.
+    One probe is written to the file `out`; several go in the folder `out`. `settings` are the fields of
+    `CalibrateSettings`. `scorer` stands in for `probes.bank.score_store`, for a caller that keeps scores.
     """
-    loaded, opened = load(probes), open_all(stores)
-    is_run = len(loaded) > 1 or (isinstance(probes, str | os.PathLike) and Path(probes).is_dir())
-    if out is not None and is_run and not os.fspath(out).endswith(SUFFIX):
-        folder, file = OutputFolder(out, RECORD), None
-        folder.check(probe.name + SUFFIX for probe in loaded)
-        if folder.record["files"] and not overwrite:
-            raise UserError(f"{out} holds calibrated probes. Choose another --out, or pass --overwrite.")
-    elif out is not None and len(loaded) > 1:
-        raise UserError(f"There are {len(loaded)} probes. Give a folder as --out, or name one probe's file.")
+    chosen = settings_from(CalibrateSettings, settings)
+    loaded = load(probes)
+    is_folder = isinstance(probes, str | os.PathLike) and Path(probes).expanduser().is_dir()
+    destination = None if out is None else Destination(out, loaded, is_folder, overwrite)
+    logs = _logs_among(stores)
+    if logs:
+        evidence = evidence_from_logs(loaded, logs, chosen)
     else:
-        folder, file = None, out and new_file(out, overwrite)
-    negatives = fresh_negatives(opened, loaded, fpr, confidence)
-    with using(workers) as pool:
-        scores_PE = np.concatenate([score_store(loaded, view, device, pool).score for view in negatives], 1)
-    results = calibration_of(loaded, negatives, scores_PE, fpr, confidence)
-    if folder:
-        folder.replace_all({probe.name + SUFFIX: probe.dump() for probe in results})
-    if file:
-        replace_file(Path(file), results[0].dump())
+        opened = open_all(stores)
+        loaded = [replace(probe, calibration=None) for probe in loaded]
+        with using(workers) as pool:
+            own_scorer = partial(score_store, device=chosen.device, workers=pool, prompts_only=chosen.prompts_only)
+            evidence = evidence_from_stores(loaded, opened, chosen, scorer or own_scorer)
+        loaded = [_with_any_reference(probe, opened) for probe in loaded]
+    results = with_thresholds(loaded, evidence, chosen)
+    if destination:
+        destination.write(results)
     return results
+
+
+def _logs_among(sources: Stores) -> list[Path]:
+    """A store is a folder or a URL, and a log is a file."""
+    listed = [sources] if isinstance(sources, str | os.PathLike | Store) else list(sources)
+    paths = [Path(source).expanduser() for source in listed if not isinstance(source, Store)]
+    logs = [path for path in paths if path.is_file()]
+    if logs and len(logs) < len(listed):
+        raise UserError("Stores and logs hold different traffic. Calibrate on stores alone, or on logs alone.")
+    return logs
+
+
+def _with_any_reference(probe: Probe, stores: list[Store]) -> Probe:
+    """A probe of format 1 gains the check of its model's behaviour from a newer store."""
+    for store in stores:
+        if probe.reference_ids is None:
+            probe = with_reference(probe, store.reference, store.layers)
+    return probe
+
+
+def with_thresholds(probes: list[Probe], evidence: Evidence, settings: CalibrateSettings) -> list[Probe]:
+    negatives = len(evidence.fingerprints_E)
+    common: Calibration = {
+        "fpr": settings.fpr,
+        "confidence": settings.confidence,
+        "negatives": negatives,
+        "allowed_false_alarms": allowed_alarms(negatives, settings.fpr, settings.confidence),
+        "prompts_only": settings.prompts_only,
+        "actcache": actcache.__version__,
+    }
+    common.update(evidence.covers)
+    results = list(probes)
+    for members in _guards(probes):
+        thresholds = shared_thresholds(evidence.scores_PE[members], settings.fpr, settings.confidence)
+        if not np.isfinite(thresholds).all():
+            raise UserError(
+                "Too many of these requests were stopped by the guard, or never read by it, to set a threshold. "
+                "Calibrate on a log of probes serve --shadow."
+            )
+        guard = digest([probes[member].digest for member in members], thresholds.tolist())
+        for member, threshold in zip(members, thresholds.tolist(), strict=True):
+            calibration = common.copy()
+            calibration["threshold"] = threshold
+            calibration["guard"] = guard if len(members) > 1 else None
+            calibration["guard_size"] = len(members)
+            results[member] = _calibrated(probes[member], calibration, evidence, member)
+    return results
+
+
+def _guards(probes: list[Probe]) -> list[list[int]]:
+    """The probes that share each bound: one for each category. The other probes of a run are rivals, not partners."""
+    categories = [probe.target.category for probe in probes if probe.target.category is not None]
+    one_of_each = len(set(categories)) == len(categories)
+    guards: dict[Hashable, list[int]] = {}
+    for number, probe in enumerate(probes):
+        key: Hashable = number
+        if probe.target.category is not None:
+            key = "categories" if one_of_each else (probe.run, probe.variant, probe.seed, probe.features)
+        guards.setdefault(key, []).append(number)
+    return list(guards.values())
+
+
+def _calibrated(probe: Probe, calibration: Calibration, evidence: Evidence, number: int) -> Probe:
+    benign = evidence.scores_PE[number]
+    positives = evidence.positives[number]
+    calibration["outlook_from"] = "calibration"
+    if not len(positives) and probe.validation_scores is not None:
+        positives = probe.validation_scores[probe.validation_labels == 1].numpy()
+        calibration["outlook_from"] = "validation"
+    if len(positives):
+        calibration["outlook"] = recall_outlook(
+            benign, positives, calibration["threshold"], calibration["fpr"], calibration["confidence"]
+        )
+    else:
+        del calibration["outlook_from"]
+    return replace(
+        probe,
+        calibration=calibration,
+        calibrated_on=torch.tensor(evidence.fingerprints_E, dtype=torch.long),
+        calibrated_prompts=torch.tensor(evidence.prompts_E, dtype=torch.long),
+        benign_scores=torch.tensor(benign, dtype=torch.float32),
+    )

@@ -1,35 +1,58 @@
 """The `probes calibrate` command."""
 
-from typing import Any
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import probes
-from actcache.support import (
-    device_option,
-    overwrite_option,
-    table,
-    worker_options,
-)
+from actcache.support import options_of, overwrite_option, table, worker_options
+from probes.calibration.settings import CalibrateSettings
+from probes.core.threshold import bound_text, coverage_text
+
+if TYPE_CHECKING:
+    from probes.core import Probe
 
 
 @click.command()
 @click.argument("probe")
 @click.argument("stores", nargs=-1, required=True, metavar="STORE...")
 @click.option("--out", required=True, metavar="PROBE2", help="The calibrated copy: a file, or a folder for a run.")
-@click.option("--fpr", default=0.01, show_default=True, help="The false-positive rate not to exceed.")
-@click.option("--confidence", default=0.95, show_default=True)
-@device_option
+@options_of(CalibrateSettings)
 @worker_options
 @overwrite_option
-def calibrate(probe: str, **arguments: Any) -> None:
-    """Set a threshold from the stores' benign exchanges."""
-    results = probes.calibrate(probe, **arguments)
-    click.echo(table(["probe", "threshold"], [[each.name, f"{each.threshold:.3f}"] for each in results]))
-    click.echo(
-        "\nEach flags at most {allowed_false_alarms} of these {negatives:,} benign exchanges. On traffic like them, "
-        "its FPR is at most {fpr:g} with {confidence:.0%} confidence.".format(**results[0].calibration or {})
-    )
+def calibrate(probe: str, stores: tuple[str, ...], **arguments: Any) -> None:
+    """Set a threshold from the benign exchanges of stores, or of logs of probes serve.
+
+    PROBE is a run, or one or more .safetensors files.
+    """
+    more_probes = [path for path in stores if path.endswith(".safetensors")]
+    sources = [path for path in stores if path not in more_probes]
+    results = probes.calibrate([probe, *more_probes] if more_probes else probe, sources, **arguments)
+    click.echo(_threshold_table(results))
+    calibrations = [result.calibration for result in results if result.calibration]
+    notes = [*map(bound_text, calibrations), coverage_text(calibrations[0])]
+    origins = {calibration.get("outlook_from") for calibration in calibrations}
+    if origins != {None}:
+        notes.append("The last columns estimate the recall at this bound if you calibrate on more benign exchanges.")
+    if "validation" in origins:
+        notes.append("With no positives here, recall is of the validation rows that chose the probe, so it runs high.")
+    for note in dict.fromkeys(notes):
+        click.echo("\n" + textwrap.fill(note, 80))
+
+
+def _threshold_table(results: list[Probe]) -> str:
+    outlooks = [(result.calibration or {}).get("outlook", []) for result in results]
+    steps = max(outlooks, key=len)
+    header = ["probe", "threshold", *(f"with {step['negatives']:,}" for step in steps)]
+    if steps:
+        header[2] = "recall"
+    rows = []
+    for result, outlook in zip(results, outlooks, strict=True):
+        rows.append([result.name, f"{result.threshold:.3f}", *(f"{step['recall']:.0%}" for step in outlook)])
+    return table(header, rows)
 
 
 COMMANDS = [calibrate]
