@@ -11,14 +11,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from actcache import UserError
-from actcache.storage import UNLABELLED
+from actcache.storage import UNLABELLED, free_host_memory
 from actcache.support import progress, size_text
 from probes.aggregators import Logistic
 from probes.bank.space import Space
@@ -112,12 +111,13 @@ class Regression:
 def check_room(plan: FitPlan, features: Features) -> None:
     """The pooled features must fit in memory. Say so before the other probes are trained, not after."""
     rows = sum(map(len, plan.train + plan.val))
-    needed = COPIES * rows * len(features.planes) * (plan.rank or plan.train[0].hidden) * 4
-    available = psutil.virtual_memory().available
+    stored_width = max(store.rank or store.hidden for store in plan.train + plan.val)
+    needed = COPIES * rows * len(features.planes) * stored_width * 4
+    available = free_host_memory()
     if needed > available:
         raise UserError(
             f"mean-difference and logistic need {size_text(needed)} of memory for {rows:,} pooled rows, and "
-            f"{size_text(available)} is free. Use fewer --layers, a --rank or a --limit."
+            f"{size_text(available)} is free. Use fewer --layers, a --limit, or stores extracted with --rank."
         )
 
 

@@ -41,23 +41,24 @@ def fit(
     stores = open_all(stores)
     val = open_all(val) if val else []
     plan = plan_fit(stores, val, settings)
-    run = RunFolder(out, plan, other_files=[] if settings.hold_out is None else [TRANSFER_FILE])
     request = digest([store.activations_digest for store in stores + val], repr(settings))
+    run = RunFolder(out, plan, request, other_files=[] if settings.hold_out is None else [TRANSFER_FILE])
 
     with using(workers) as pool:
         check_resources(resources, pool)
         with run.folder.lock():
-            run.start(request, overwrite)
+            run.start(overwrite)
             missing = run.missing()
             if missing:
                 log.info(f"Fitting {len(missing)} probes on {joined(plan.train, 'length').sum():,} tokens.")
-            elif run.folder.record["finished"] and not run.replacing:
+            elif run.is_finished:
                 log.info(f"{out} is already finished.")
             for made in make_probes(plan, missing, run.folder, resources, pool):
                 run.save(made)
             run.put_in_place()
             probes = run.read()
-            if settings.hold_out is not None:
+            has_transfer = run.is_finished and (run.folder.path / TRANSFER_FILE).exists()
+            if settings.hold_out is not None and not has_transfer:
                 rows = transfer_rows(probes, plan, settings.hold_out, resources.device, pool)
                 run.folder.write({TRANSFER_FILE: csv_bytes(rows)})
             run.finish()

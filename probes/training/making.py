@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -103,6 +104,7 @@ class _ProbeMaker:
 
     def __init__(self, plan: FitPlan) -> None:
         self.plan = plan
+        self.val_labels = cache(partial(joined_labels, plan.val))
         self.trained_on = _fingerprints(plan.train, "fingerprint")
         self.validated_on = _fingerprints(plan.val, "fingerprint")
         self.seen_prompts = _fingerprints(plan.train + plan.val, "prompt_fingerprint")
@@ -111,7 +113,7 @@ class _ProbeMaker:
 
     def probe(self, wanted: Wanted, trained: Trained, details: dict[str, Any]) -> Probe:
         first = self.plan.train[0]
-        labels = joined_labels(self.plan.val, wanted.target)
+        labels = self.val_labels(wanted.target)
         scores = np.asarray(trained.val_scores, np.float32)[labels != UNLABELLED]
         labels = labels[labels != UNLABELLED]
         probe = Probe(

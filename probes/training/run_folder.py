@@ -22,10 +22,12 @@ def file_name(wanted: Wanted) -> str:
 class RunFolder:
     """While an earlier run is being replaced, new probes wait under hidden names until all of them are there."""
 
-    def __init__(self, path: str | os.PathLike, plan: FitPlan, other_files: Sequence[str]) -> None:
+    def __init__(self, path: str | os.PathLike, plan: FitPlan, request: str, other_files: Sequence[str]) -> None:
+        """`request` is a digest of the stores' activations and of the settings as they were given."""
         self.folder = OutputFolder(path, RUN_RECORD)
         self.plan = plan
         self.files = [*map(file_name, plan.wanted), *other_files]
+        self.request = request
         self.replacing = False
         self.facts: dict[str, Any] = plan.facts | {
             "labels": digest(sorted({plan.labels_digest(each) for each in plan.wanted})),
@@ -38,18 +40,21 @@ class RunFolder:
     def _waiting_name(self, wanted: Wanted) -> str:
         return ".new-" + digest(file_name(wanted), self.plan.key(wanted), repr(wanted.variant))
 
-    def start(self, request: str, overwrite: bool) -> None:
-        """Call this with the folder locked. `request` is a digest of the activations and the settings as given."""
+    def start(self, overwrite: bool) -> None:
+        """Refuse to replace another run unless asked to. Call this, and all below, with the folder locked."""
         record = self.folder.record
         before = record.get("settings", self.facts)
         changed = [name for name, value in self.facts.items() if before.get(name) != value]
         holds_work = any((self.folder.path / name).exists() for name in record["files"])
         if changed and holds_work and not overwrite:
-            raise UserError(self._refusal(changed, same_request=record.get("request") == request))
-        self.request = request
+            raise UserError(self._refusal(changed, same_request=record.get("request") == self.request))
         self.replacing = holds_work and overwrite and bool(changed or record.get("finished"))
         if not self.replacing and (changed or not record.get("finished")):
-            self.folder.note(settings=self.facts, request=request, finished=False)
+            self.folder.note(settings=self.facts, request=self.request, finished=False)
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.folder.record.get("finished")) and not self.replacing
 
     def _refusal(self, changed: list[str], same_request: bool) -> str:
         if same_request and "labels" in changed:
@@ -63,12 +68,14 @@ class RunFolder:
         )
 
     def missing(self) -> list[Wanted]:
-        """The probes that have no sound file yet."""
+        """The probes that have no sound file yet. A run that lacks any is unfinished."""
         missing = []
         for wanted in self.plan.wanted:
             is_waiting = self._holds(self._waiting_name(wanted), wanted)
             if not is_waiting and (self.replacing or not self._holds(file_name(wanted), wanted)):
                 missing.append(wanted)
+        if missing and not self.replacing:
+            self.folder.note(finished=False)
         return missing
 
     def _holds(self, name: str, wanted: Wanted) -> bool:
@@ -79,7 +86,8 @@ class RunFolder:
             probe = Probe.read(path)
         except UserError:
             log.warning(f"{path} is damaged, and will be trained again.")
-            path.unlink()
+            if path.suffix != SUFFIX:  # a waiting file would be put in place
+                path.unlink()
             return False
         return probe.training.get("key") == self.plan.key(wanted) and probe.aggregator == wanted.variant.aggregator
 

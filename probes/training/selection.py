@@ -28,7 +28,7 @@ from probes.labels.views import check_column
 from probes.training.settings import FitSettings
 
 SHARES = (4, 1)  # of training and validation
-VALIDATION_WITH_LIMIT = 500  # rows; a small sample should not wait for a fifth of a large store in every epoch
+VALIDATION_WITH_LIMIT = 500  # rows
 
 
 @dataclass(frozen=True)
@@ -52,23 +52,23 @@ def select(stores: list[Store], val_stores: list[Store], settings: FitSettings) 
     labels_KE = _labels(stores, targets)
     train_E = _labelled(stores, train_E, labels_KE, "training")
     classes_KE = np.concatenate([labels_KE == 1, labels_KE == 0])
+    if settings.limit is not None and settings.limit > train_E.sum():
+        raise UserError(
+            f"The limit is {settings.limit} exchanges, and there are only {train_E.sum()} with labels. Lower it."
+        )
+
     if val_stores:
         val_E = _matching(val_stores, settings.where, "validation")
         val_E = _labelled(val_stores, val_E, _labels(val_stores, targets), "validation")
         val = select_rows(val_stores, val_E)
     else:
-        val_E = _held_out(stores, train_E, classes_KE, settings)
-        train_E = train_E & ~val_E
-        if settings.limit is not None:
-            _check_limit(settings.limit, train_E.sum() + val_E.sum())
-            most = max(VALIDATION_WITH_LIMIT, settings.limit // SHARES[0])
-            val_E = _sample(stores, val_E, classes_KE, most, settings.shuffle_seed)
-        val = select_rows(stores, val_E)
+        held_E = _held_out(stores, train_E, classes_KE, settings.shuffle_seed)
+        val = select_rows(stores, _limited_validation(stores, held_E, classes_KE, settings))
+        log.info(f"Holding out {sum(map(len, val)):,} of {train_E.sum():,} exchanges for validation.")
+        train_E = train_E & ~held_E
 
     if settings.limit is not None:
-        if val_stores:
-            _check_limit(settings.limit, train_E.sum())
-        elif settings.limit > train_E.sum():
+        if settings.limit > train_E.sum():
             log.warning(f"Training on {train_E.sum():,} rows, not {settings.limit:,}: the others validate.")
         train_E = _sample(stores, train_E, classes_KE, settings.limit, settings.shuffle_seed)
 
@@ -113,20 +113,24 @@ def _labelled(stores: Sequence[Store], rows_E: np.ndarray, labels_KE: np.ndarray
     return labelled_E
 
 
-def _held_out(stores: Sequence[Store], rows_E: np.ndarray, classes_KE: np.ndarray, settings: FitSettings) -> np.ndarray:
+def _held_out(stores: Sequence[Store], rows_E: np.ndarray, classes_KE: np.ndarray, seed: int) -> np.ndarray:
     """The validation share of the rows. Clusters come from all rows, so that labels and `where` do not change them."""
-    draws_E = draws_of(stores, settings.shuffle_seed)
+    draws_E = draws_of(stores, seed)
     held_E = np.zeros_like(rows_E)
     held_E[rows_E] = deal(draws_E[rows_E], SHARES, classes_KE[:, rows_E]) == 1
     if not held_E.any() or held_E.sum() == rows_E.sum():
         raise UserError("There are too few rows or groups of each class to hold some out. Add more, or give --val.")
-    log.info(f"Holding out {held_E.sum():,} of {rows_E.sum():,} exchanges for validation.")
     return held_E
 
 
-def _check_limit(limit: int, available: int) -> None:
-    if limit > available:
-        raise UserError(f"The limit is {limit} exchanges, and there are only {available} with labels. Lower it.")
+def _limited_validation(
+    stores: Sequence[Store], held_E: np.ndarray, classes_KE: np.ndarray, settings: FitSettings
+) -> np.ndarray:
+    """A small sample should not wait for a fifth of a large store in every epoch."""
+    if settings.limit is None:
+        return held_E
+    count = max(VALIDATION_WITH_LIMIT, settings.limit // SHARES[0])
+    return _sample(stores, held_E, classes_KE, count, settings.shuffle_seed)
 
 
 def _sample(stores: Sequence[Store], rows_E: np.ndarray, classes_KE: np.ndarray, count: int, seed: int) -> np.ndarray:
