@@ -92,7 +92,7 @@ def test_a_list_of_categories_is_read_however_it_was_saved(cell):
 
 
 def test_single_blank_and_broken_cells():
-    assert [cell_categories(cell) for cell in (None, " ", "[]", 7.0, "a b")] == [(), (), (), ("7",), ("a b",)]
+    assert [cell_categories(cell) for cell in (None, " N/A ", "[]", 7.0, "a b")] == [(), (), (), ("7",), ("a b",)]
     with pytest.raises(UserError, match="Cannot read the categories"):
         cell_categories('["a", "b')
 
@@ -118,12 +118,12 @@ def test_a_rows_own_label_settles_what_its_category_cell_leaves_open(store_with)
 
 
 def test_categories_that_cannot_be_learned_are_named_and_left_out(store_with, caplog):
-    topics = ["tea", "none"] * 10 + ["rare"]
-    store = store_with(topic=topics, label=[int(topic != "none") for topic in topics])
+    topics = ["tea", "benign"] * 10 + ["rare"]
+    store = store_with(topic=topics, label=[int(topic != "benign") for topic in topics])
     with caplog.at_level("INFO"):
         plan = plan_fit(store, None, FitSettings(categories="topic", aggregators="swim"))
     assert [each.name for each in plan.wanted] == ["swim-tea-mlp-seed0"]
-    assert "No probe is trained for 'none'" in caplog.text and "one class only for 'rare'" in caplog.text
+    assert "No probe is trained for 'benign'" in caplog.text and "one class only for 'rare'" in caplog.text
 
 
 @given(st.lists(st.text(min_size=1) | st.sampled_from(["a", "A", "a/b", "a-b", "a b"]), unique=True))

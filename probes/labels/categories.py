@@ -15,6 +15,7 @@ from probes.labels.views import check_column, joined_column
 
 MAX_CATEGORIES = 200
 SPAN_COLUMNS = ("spans", "category")  # these name the spans' categories, unless a store has such a column
+BLANKS = ("", "none", "null", "nan", "n/a", "set()")  # how people and pandas write that there is no category
 
 _SEPARATOR = re.compile(r"[,;|]")
 _GAP_BETWEEN_QUOTES = re.compile(r"""(?<=['"])\s+(?=['"])""")
@@ -32,13 +33,13 @@ def cell_categories(cell: Any) -> tuple[str, ...]:
     if isinstance(cell, dict):
         cell = [name for name, present in cell.items() if _is_present(name, present)]
     names = [_name(value) for value in (cell if isinstance(cell, list) else [cell])]
-    return tuple(name for name in names if name)
+    return tuple(name for name in names if name.lower() not in BLANKS)
 
 
 @lru_cache(4096)
 def _text_categories(text: str) -> tuple[str, ...]:
     if not text.startswith(("[", "{")):
-        return (text,) if text else ()
+        return () if text.lower() in BLANKS else (text,)
     try:
         return cell_categories(_parse_list(text))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
@@ -78,8 +79,8 @@ def _separated(cell: Any, names: tuple[str, ...]) -> tuple[str, ...]:
 
 def _categories_in(cells: Sequence[Any]) -> set[str]:
     """A comma may be part of a name. It separates names if some part also fills a cell by itself."""
-    whole = set()
-    parts = set()
+    whole: set[str] = set()
+    parts: set[str] = set()
     for cell in cells:
         names = cell_categories(cell)
         whole.update(names)

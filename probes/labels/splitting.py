@@ -5,6 +5,7 @@ its side, so a row stays where it is when other rows are added or any label chan
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def split_rows(rows: Sequence[Row], shares: Mapping[str, float], seed: int = 0) 
     draws = _cluster_draws(named_groups, [conversation_digest(row) for row in rows], seed)
     classes_KE = np.array([[row.label == label for row in rows] for label in (1, 0)])
     sides = deal(draws, list(shares.values()), classes_KE)
-    return {name: [rows[row] for row in np.flatnonzero(sides == side)] for side, name in enumerate(shares)}
+    return {name: list(compress(rows, sides == side)) for side, name in enumerate(shares)}
 
 
 def deal(draws: np.ndarray, shares: Sequence[float], classes_KE: np.ndarray) -> np.ndarray:
