@@ -3,6 +3,7 @@
 import csv
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from probes.training.leaks import tells_label
 from probes.training.planning import name_part
 from tests import tiny
 
+FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 WORDS = {"animal": "ZEBRA", "../Numbers": "#####"}
 SMALL = {"sites": "mlp", "device": "cpu"}
 QUICK = {"aggregators": "swim", "epochs": 2, "device": "cpu"}

@@ -1,5 +1,4 @@
 from .averaging import average_seeds as average_seeds
-from .commands import fitting_resources as fitting_resources
 from .fitting import fit as fit
 from .making import check_resources as check_resources, make_probes as make_probes
 from .planning import FitPlan as FitPlan, Wanted as Wanted, plan_fit as plan_fit

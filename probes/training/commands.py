@@ -18,7 +18,6 @@ SWEPT = {
     "tau": "SWiM's temperature.  [default: 1]",
     "gamma": "The EMA's rate.  [default: 0.1]",
 }
-fitting_resources = options_of(FitResources)
 swept_options = combined(*(click.option(f"--{name}", metavar="A,B", help=text) for name, text in SWEPT.items()))
 
 
