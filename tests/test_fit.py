@@ -379,7 +379,14 @@ def test_the_commands_end_to_end_without_transformers(stores, tmp_path):
             "--set",
             "bias-lr=0.1,0.2",
         ],
-        ["calibrate", "run/swim-bias_lr0.1-mlp-seed0.safetensors", test, "--out", "guard.safetensors"],
+        [
+            "calibrate",
+            "run/swim-bias_lr0.1-mlp-seed0.safetensors",
+            test,
+            "--prompts-only",
+            "--out",
+            "guard.safetensors",
+        ],
         ["eval", "guard.safetensors", test, "--out", "report", "--by", "language"],
         ["explain", "guard.safetensors", "--store", test, "--out", "page.html"],
     ]

@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 
 import actcache
 from actcache.data import Message, Row
-from probes.labels import deal, groups, split_rows
+from probes.labels import deal, groups, row_groups, split_rows
 from probes.training import FitSettings, plan_fit
 from tests import tiny
 
@@ -28,6 +28,8 @@ def test_every_row_gets_one_side_with_its_group_and_its_twins(described):
     rows = [row(n, label, group or None, f"oak {text}") for n, (label, group, text) in enumerate(described)]
     sides = side_of(rows)
     assert len(sides) == len(rows)
+    clusters = row_groups(rows)
+    assert len(set(zip(clusters, (sides[row.id] for row in rows), strict=True))) == len(set(clusters))
     for first in rows:
         for second in rows:
             if first.messages == second.messages or (first.columns["group"] and first.columns == second.columns):

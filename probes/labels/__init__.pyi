@@ -4,6 +4,7 @@ from .settings import LabelSettings as LabelSettings
 from .splitting import (
     deal as deal,
     groups as groups,
+    row_groups as row_groups,
     split_rows as split_rows,
 )
 from .targets import (

@@ -24,6 +24,11 @@ def groups(stores: Sequence[Store]) -> np.ndarray:
     return _clusters(joined_column(stores, "group"), joined(stores, "fingerprint").tolist())
 
 
+def row_groups(rows: Sequence[Row]) -> np.ndarray:
+    """A cluster's number for each row of a data file. Rows with the same `group` or conversation share one."""
+    return _clusters([row.columns.get("group") for row in rows], [conversation_digest(row) for row in rows])
+
+
 def draws_of(stores: Sequence[Store], seed: int) -> np.ndarray:
     """A number from 0 to 1 for each row of the stores, the same throughout a cluster."""
     return _cluster_draws(joined_column(stores, "group"), joined(stores, "fingerprint").tolist(), seed)
