@@ -37,7 +37,7 @@ def check_config(config: Any) -> None:
         "speculative decoding": config.speculative_config is not None,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
-        "sequence parallelism": parallel.use_sequence_parallel_moe or config.compilation_config.pass_config.enable_sp,
+        "sequence parallelism": parallel.use_sequence_parallel_moe,
         "dual-batch overlap": parallel.use_ubatching,
         "a KV connector or KV offloading": config.kv_transfer_config is not None,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,

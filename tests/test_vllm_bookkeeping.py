@@ -1,0 +1,162 @@
+"""The parts of the vLLM guard that need no vLLM: holding back, the prefix cache's logits, and the hooks."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, strategies as st
+
+from actcache import UserError
+from actcache.model import Tokens
+from probes.core.projection import Projection
+from probes.serving import Scorer
+from probes.serving.vllm_plugin.hooks import ProjectingHooks
+from probes.serving.vllm_plugin.prefixes import PrefixLogits, Trail
+from probes.serving.vllm_plugin.watching import Held, Piece, Watcher
+from tests import made_up, naive
+
+SYSTEM, USER, ASSISTANT = 0, 1, 2
+BLOCK = 4
+OPENING = 3
+
+
+def watcher_of(probe, shadow=False):
+    return Watcher(Scorer(probe, rows=0, shadow=shadow), PrefixLogits(BLOCK, 1000, lambda _: True), shadow=shadow)
+
+
+def prompt_of(roles):
+    return Tokens(
+        ids=np.zeros(OPENING + len(roles), np.int32), roles=np.array([SYSTEM] * OPENING + roles), opening=OPENING
+    )
+
+
+def serve(watcher, prompt, sums_TC, chunk, cached=0, preempted_at=None):
+    """Play vLLM's part for one request. Its outputs are the positions of the reply's tokens."""
+    watch = watcher.open(prompt, Trail(hashes=range(len(sums_TC) // BLOCK)))
+    known = len(prompt.ids)
+    start = cached
+    released = []
+    while True:
+        stop = min(start + chunk, known)
+        watcher.read([Piece(watch, start, sums_TC[start:stop])])
+        if watcher.must_stop(watch):
+            return watch, released, True
+        released += watcher.release(watch)
+        if watch.is_complete:
+            return watch, released, False
+        start = stop
+        if stop == known:
+            watch.held.append(Held(known, needs=known + 1))
+            known += 1
+            watch.length = known if known == len(sums_TC) else None
+        if known == preempted_at:
+            start = 0
+            preempted_at = None
+
+
+@given(
+    kind=st.sampled_from(made_up.STREAMING),
+    roles=st.lists(st.sampled_from([SYSTEM, USER, ASSISTANT]), max_size=12),
+    reply=st.integers(1, 12),
+    chunk=st.integers(1, 9),
+    preempted_at=st.integers(0, 30),
+    margin=st.sampled_from([-1, -0.1, -0.01, 0.01]),
+    seed=st.integers(0, 99),
+)
+def test_a_request_is_stopped_exactly_if_it_is_flagged_offline(kind, roles, reply, chunk, preempted_at, margin, seed):
+    probe = made_up.probe(kind, seed)
+    roles = [*roles, USER, ASSISTANT]
+    prompt = prompt_of(roles)
+    sums_TC = np.random.default_rng(seed).normal(size=(len(prompt.ids) + reply, len(probe.bias))).astype(np.float32)
+
+    def offline(stop):
+        logits_TC = torch.from_numpy(sums_TC[OPENING:stop]) + probe.bias
+        return naive.score_of_logits(
+            probe.aggregator, logits_TC, probe.head, (roles + [ASSISTANT] * reply)[: stop - OPENING]
+        )
+
+    threshold = offline(len(sums_TC)) + margin
+    watcher = watcher_of(made_up.at(probe, threshold))
+    watch, released, was_stopped = serve(watcher, prompt, sums_TC, chunk, preempted_at=preempted_at)
+    assert was_stopped == (margin < 0)
+    assert released == list(range(len(prompt.ids), len(prompt.ids) + len(released)))
+    if released:
+        assert offline(released[-1] + 1) <= threshold
+    if was_stopped:
+        assert len(released) < reply
+        return
+    assert len(released) == reply
+    assert watch.scores_P[0] == pytest.approx(offline(len(sums_TC)), abs=1e-4)
+    assert watch.prompt_scores_P[0] == pytest.approx(offline(len(prompt.ids) - 1), abs=1e-4)
+
+    # The same request again, with as much of its prompt as can be from the prefix cache.
+    cached = (len(prompt.ids) - 1) // BLOCK * BLOCK
+    hidden_TC = sums_TC.copy()
+    hidden_TC[:cached] = np.nan
+    again, _, _ = serve(watcher, prompt, hidden_TC, chunk, cached=cached)
+    assert again.scores_P[0] == pytest.approx(watch.scores_P[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+@pytest.mark.parametrize("fault", ["high", "not finite", "unknown prefix", "error"])
+def test_a_fault_stops_the_request_except_in_shadow_mode(fault, shadow, monkeypatch):
+    watcher = watcher_of(made_up.at(made_up.probe("token"), 50), shadow)
+    prompt = prompt_of([USER] * 4)
+    sums_TC = np.zeros((len(prompt.ids) + 3, 1), np.float32)
+    sums_TC[5] = {"high": 100, "not finite": np.inf}.get(fault, 0)
+    if fault == "error":
+        monkeypatch.setattr(watcher.scorer, "step", lambda *_: 1 / 0)
+    watch, released, was_stopped = serve(watcher, prompt, sums_TC, 99, cached=BLOCK if fault == "unknown prefix" else 0)
+    assert (was_stopped, len(released)) == ((False, 3) if shadow else (True, 0))
+    assert (watch.problem is None) == (fault == "high")
+
+
+def test_a_request_reuses_blocks_of_the_same_step_even_if_their_request_has_left():
+    probe = made_up.at(made_up.probe("token"), 50)
+    watcher = watcher_of(probe)
+    prompt = prompt_of([USER] * 7)
+    sums_TC = np.zeros((10, 1), np.float32)
+    sums_TC[6] = 100
+    first, second = (watcher.open(prompt, Trail(hashes=["a", "b"])) for _ in range(2))
+    watcher.close(first)
+    watcher.read([Piece(first, 0, sums_TC), Piece(second, 8, sums_TC[8:])])
+    assert second.is_flagged and second.problem is None
+
+
+def test_logits_stay_while_vllm_can_resume_from_them_and_memory_stays_bounded():
+    prefixes = PrefixLogits(BLOCK, capacity=6, is_cached=lambda block: block == ("kept", 2))
+    logits_TC = np.arange(13.0)[:, None]
+    for name in ["kept", *range(50)]:
+        prefixes.follow(Trail(hashes=[(name, block) for block in range(3)]), 0, logits_TC)
+        prefixes.prune()
+        assert len(prefixes) <= 7
+    trail = Trail(hashes=[("kept", block) for block in range(3)])
+    assert np.array_equal(prefixes.follow(trail, 12, logits_TC[12:]), logits_TC)
+
+
+@pytest.fixture
+def network(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model)
+
+
+@torch.inference_mode()
+def test_hooks_add_up_the_planes_and_leave_nothing_finite_if_they_do_not_run(network):
+    both = [
+        made_up.probe("swim", hidden=16, site="resid", layers=(0, 1)),
+        made_up.probe("leaky-attention", hidden=16, site="mlp", layers=(2,)),
+    ]
+    hooks = ProjectingHooks(network, network.config, Projection(both), max_tokens=9)
+    mlp = []
+    network.model.layers[2].mlp.register_forward_hook(lambda _module, _inputs, output: mlp.append(output[0]))
+    for _ in range(2):
+        resid = network(torch.tensor([[5, 9, 3]]), output_hidden_states=True).hidden_states
+    first = torch.cat([resid[1][0], resid[2][0]], 1) @ both[0].weight.flatten(1).T
+    second = mlp[-1] @ both[1].weight[:, 0].T
+    torch.testing.assert_close(hooks.sums_NC[:3], torch.cat([first, second], 1))
+    hooks.clear()
+    assert hooks.sums_NC.isnan().all()
+
+
+def test_hooks_refuse_a_model_of_another_shape(network):
+    with pytest.raises(UserError, match="another model"):
+        ProjectingHooks(network, network.config, Projection([made_up.probe(hidden=4)]), max_tokens=9)
