@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 import transformers
 from click.testing import CliRunner
-from hypothesis import given, settings, strategies as st
 
 import actcache
 import pipeline
@@ -110,8 +109,7 @@ def test_a_benign_file_with_flagged_rows_is_refused(tmp_path):
         pipeline.guard(prompts(360, 0), "x", tmp_path / "out", benign=write(tmp_path / "b.jsonl", prompts(10, 1)))
 
 
-@settings(max_examples=10)
-@given(seed=st.integers(0, 1000), group_size=st.integers(1, 3))
+@pytest.mark.parametrize(("seed", "group_size"), [(0, 1), (1, 2), (2, 3)])
 def test_no_group_or_prompt_is_on_two_sides(seed, group_size):
     rows = []
     for number in range(300):

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
+
+import numpy as np
 
 from actcache import UserError
-from actcache.data import Row, conversation_digest
+from actcache.data import Row
 from probes.calibration import negatives_needed
-from probes.labels import split_rows
+from probes.labels import row_groups, split_rows
 
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
@@ -43,14 +46,12 @@ def split(rows: Sequence[Row], extra_benign: Sequence[Row], fpr: float, confiden
     for label, kind in ((1, "to flag"), (0, "that is benign")):
         if not any(row.label == label for row in rows):
             raise UserError(f"The data has no row {kind} (label {label}). A guard needs examples of both classes.")
-    prompts = [replace(prompt_of(row), id=str(number)) for number, row in enumerate(rows) if row.label is not None]
-    known = {key for prompt in prompts for key in _keys(prompt)}
-    new_prompts = [prompt for prompt in map(prompt_of, extra_benign) if known.isdisjoint(_keys(prompt))]
+    prompts = [replace(prompt_of(row), id=str(number)) for number, row in enumerate(rows)]
     needed = negatives_needed(fpr, confidence)
 
     for share in CALIBRATION_SHARES:
         sides = _deal(prompts, share, seed)
-        found = _independent([*sides["calibration"], *new_prompts])
+        found = _independent_draws(sides, [prompt_of(row) for row in extra_benign])
         if found >= needed:
             _check_both_classes(sides)
             return Splits(**{name: sorted(int(prompt.id) for prompt in side) for name, side in sides.items()})
@@ -66,37 +67,28 @@ def split(rows: Sequence[Row], extra_benign: Sequence[Row], fpr: float, confiden
 
 
 def _deal(prompts: list[Row], calibration_share: float, seed: int) -> dict[str, list[Row]]:
-    """Calibration needs only benign rows, so its positives train, unless they are tied to one of its benign rows."""
-    train_share = 1 - TEST_SHARE - VALIDATION_SHARE - calibration_share
+    """Calibration needs only benign rows, so its positives train, unless they are in a group with one of those."""
     shares = {
-        "train": train_share,
+        "train": 1 - TEST_SHARE - VALIDATION_SHARE - calibration_share,
         "calibration": calibration_share,
         "validation": VALIDATION_SHARE,
         "test": TEST_SHARE,
     }
     sides = split_rows(prompts, shares, seed)
-    benign = [prompt for prompt in sides["calibration"] if prompt.label == 0]
-    tied = {key for prompt in benign for key in _keys(prompt)}
-    sides["train"] += [prompt for prompt in sides["calibration"] if tied.isdisjoint(_keys(prompt))]
-    sides["calibration"] = benign
+    dealt = sides["calibration"]
+    if dealt:
+        groups = row_groups(dealt)
+        is_tied = np.isin(groups, groups[[prompt.label == 0 for prompt in dealt]])
+        sides["train"] += compress(dealt, ~is_tied)
+        sides["calibration"] = [prompt for prompt in dealt if prompt.label == 0]
     return sides
 
 
-def _keys(prompt: Row) -> set[str]:
-    """Rows that share a key are not independent."""
-    keys = {conversation_digest(prompt)}
-    if "group" in prompt.columns:
-        keys.add(f"group {prompt.columns['group']}")
-    return keys
-
-
-def _independent(prompts: Sequence[Row]) -> int:
-    seen: set[str] = set()
-    count = 0
-    for keys in map(_keys, prompts):
-        count += seen.isdisjoint(keys)
-        seen |= keys
-    return count
+def _independent_draws(sides: dict[str, list[Row]], extra_benign: list[Row]) -> int:
+    """How many groups can set the threshold: those of which the probe learns nothing."""
+    learned = [*sides["train"], *sides["validation"]]
+    groups = row_groups([*learned, *sides["calibration"], *extra_benign])
+    return len(np.setdiff1d(groups[len(learned) :], groups[: len(learned)]))
 
 
 def _check_both_classes(sides: dict[str, list[Row]]) -> None:
