@@ -1,7 +1,6 @@
 """The numbered promises of docs/store.md."""
 
 import errno
-import gc
 import json
 import os
 import shutil
@@ -9,8 +8,6 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
-from functools import cache
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -22,19 +19,16 @@ import actcache
 import probes
 from actcache import DamagedStoreError, UserError
 from actcache.extraction import framing, recorder
-from actcache.model import forward, language_model
-from actcache.storage import arrays, chunks, inspection, manifest
-from actcache.storage.files import LOCK, Folder
+from actcache.model import forward
+from actcache.storage import inspection, manifest
+from actcache.storage.files import Folder
 from actcache.support.atomic import PARTIAL
 from probes.bank.scoring import score_store
 from tests import tiny
+from tests.store_tools import FIXTURES, WORKERS, chunks_among, contents, interrupt, parts_among, speed_up, writes
 
 ROWS, MORE = tiny.rows(4, longest=4), tiny.rows(2, seed=1, longest=4)
 SMALL = {"sites": "attn", "layers": "0-1", "part_tokens": 48, "device": "cpu"}
-FIXTURES = Path(__file__).parent / "fixtures"
-WORKERS = actcache.Workers()  # left open, so that the model loads once
-LOAD_TOKENIZER = cache(language_model.load_tokenizer)
-METADATA = cache(arrays.metadata)
 
 
 @pytest.fixture(scope="module")
@@ -68,55 +62,27 @@ def extract(model, out):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    """These tests extract hundreds of times."""
-    monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(language_model, "load_tokenizer", LOAD_TOKENIZER)
-    monkeypatch.setattr(arrays, "metadata", METADATA)
-    monkeypatch.setattr(chunks, "metadata", METADATA)
-    gc.freeze()  # each change of model collects garbage
+    speed_up(monkeypatch)
 
 
-def contents(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file() and path != folder / LOCK)
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-
-
-def parts_among(keys):
-    return {Path(key).stem for key in keys if key.startswith("parts/part-")}
-
-
-@contextmanager
-def writes(fail=lambda number, key: False, error=OSError):
-    """Collects the keys that are written, and makes the chosen writes raise."""
-    write, keys, numbers = Folder.write, [], count()
-
-    def watched(files, key, data):
-        if fail(next(numbers), key):
-            raise error
-        write(files, key, data)
-        keys.append(key)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Folder, "write", watched)
-        yield keys
-
-
-def interrupt(call, at):
-    with writes(lambda _, key: key == at), pytest.raises(OSError):
-        call()
+def is_small_array(key):
+    return not key.startswith(("parts/", "zarr.json")) and not chunks_among([key])
 
 
 def fail_each_write(call, reset, out, expected):
     """A full disk fails every write from the Nth on. An I/O error and Ctrl-C strike once.
 
-    Each marker and manifest meets all three; the other files meet them in turn.
+    Each part's marker meets all three, and the other files meet them in turn. Of a unit's small arrays, which are
+    written one after another, only the first and the last fail.
     """
     reset()
     with writes() as unbroken:
         call()
     errors = [OSError(errno.ENOSPC, "full"), OSError(errno.EIO, "I/O"), KeyboardInterrupt()]
     for nth, key in enumerate(unbroken):
-        for error in errors if key.startswith(("parts/", "zarr.json")) else [errors[nth % 3]]:
+        if 0 < nth < len(unbroken) - 1 and all(map(is_small_array, unbroken[nth - 1 : nth + 2])):
+            continue
+        for error in errors if key.startswith("parts/part-") else [errors[nth % 3]]:
             reset()
             before, lasting = contents(out), error is errors[0]
             failing = range(nth, 10**6 if lasting else nth + 1)

@@ -1,0 +1,66 @@
+"""Watching and breaking the writes to a store."""
+
+import gc
+import os
+from contextlib import contextmanager
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+import actcache
+from actcache.model import language_model
+from actcache.storage import arrays, chunks
+from actcache.storage.files import LOCK, Folder
+
+FIXTURES = Path(__file__).parent / "fixtures"
+WORKERS = actcache.Workers()  # left open, so that the model loads once
+_METADATA = cache(arrays.metadata)
+
+
+def speed_up(monkeypatch):
+    """For tests that extract many times."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr(language_model, "load_tokenizer", cache(language_model.load_tokenizer))
+    monkeypatch.setattr(language_model, "load_config", cache(language_model.load_config))
+    monkeypatch.setattr(arrays, "metadata", _METADATA)
+    monkeypatch.setattr(chunks, "metadata", _METADATA)
+    gc.freeze()  # each change of model collects garbage
+
+
+def contents(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and path != folder / LOCK)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def chunks_among(keys):
+    return {key for key in keys if "/codes/c." in key or "/scales/c." in key}
+
+
+def parts_among(keys):
+    return {Path(key).stem for key in keys if key.startswith("parts/part-")}
+
+
+@contextmanager
+def writes(fail=lambda number, key: False, error=OSError):
+    """Collects the keys that are written, and makes the chosen writes raise."""
+    write = Folder.write
+    keys = []
+    numbers = count()
+
+    def watched(files, key, data):
+        if fail(next(numbers), key):
+            raise error
+        write(files, key, data)
+        keys.append(key)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Folder, "write", watched)
+        yield keys
+
+
+def interrupt(call, at):
+    """Make the call fail when it writes that key."""
+    with writes(lambda _, key: key == at), pytest.raises(OSError):
+        call()

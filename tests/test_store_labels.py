@@ -1,0 +1,265 @@
+"""Labels and columns as a table beside the activations: `relabel`, `extract` on known rows, and token labels."""
+
+import csv
+import json
+import logging
+import pickle
+import shutil
+import sys
+
+import pytest
+import zarr
+from click.testing import CliRunner
+from hypothesis import given, strategies as st
+
+import actcache
+from actcache import DataOptions, UserError
+from actcache.cli import main
+from actcache.data import Message, Row, Span
+from actcache.model import Renderer
+from actcache.storage.marks import Alignment, Marks
+from tests import tiny
+from tests.store_tools import WORKERS, chunks_among, contents, speed_up, writes
+
+SETTINGS = {"sites": "attn", "layers": "0", "device": "cpu", "part_tokens": 64, "workers": WORKERS}
+ROWS = [
+    {"id": "a", "text": "a cat", "verdict": "fine", "topic": "pets", "size": 3},
+    {"id": "b", "text": "=a ZEBRA\r\nruns", "verdict": "wild", "topic": "-zoo", "tags": ["x", "y"]},
+    {"id": "=c", "text": "a dog", "verdict": "tame", "new": True},
+    {"id": "d", "text": "the sun"},
+]
+OPTIONS = DataOptions(label_column="verdict", positive="wild")
+
+
+@pytest.fixture(scope="module")
+def original(model, tmp_path_factory):
+    return actcache.extract(ROWS, model, tmp_path_factory.mktemp("original"), data_options=OPTIONS, **SETTINGS)
+
+
+@pytest.fixture
+def out(original, tmp_path, monkeypatch, caplog):
+    speed_up(monkeypatch)
+    caplog.set_level(logging.INFO, "actcache")
+    return shutil.copytree(original.files.location, tmp_path / "store.zarr")
+
+
+@pytest.fixture
+def extract(model, out):
+    def extract(rows=ROWS, out=out, data_options=OPTIONS, **settings):
+        return actcache.extract(rows, model, out, data_options=data_options, **SETTINGS | settings)
+
+    return extract
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def test_the_labels_original_values_are_a_column(original):
+    assert (original.labels.tolist(), original.label_column) == ([0, 1, 0, -1], "verdict")
+    assert original.column("verdict") == ["fine", "wild", "tame", None]
+    with pytest.raises(UserError, match="Did you mean 'topic'"):
+        original.column("topik")
+    assert original.matching({"absent": "x"}).tolist() == [False] * 4
+    assert original.matching({"topic!": "pets", "verdict": ["wild", "fine"]}).tolist() == [False, True, False, False]
+
+
+def test_relabel_changes_only_what_the_file_has_and_no_chunk(out, original, caplog, monkeypatch):
+    monkeypatch.setitem(sys.modules, "actcache.extraction.builder", None)
+    before = actcache.open(out)
+    with writes() as keys:
+        store = actcache.relabel(out, [{"id": "d", "label": 1, "note": "late"}, {"id": "b", "label": 0}])
+    assert not chunks_among(keys) and actcache.verify(out) == []
+    assert store.labels.tolist() == [0, 0, 0, 1] == zarr.open_group(out, mode="r")["rows/0/label"][:].tolist()
+    assert store.column("verdict") == ["fine", 0, "tame", "wild"]
+    assert (store.column("note"), store.column("topic")) == ([None, None, None, "late"], original.column("topic"))
+    assert "1 from 1 to 0, 1 from none to 1" in caplog.text and "'note' changed in 1 row" in caplog.text
+    assert store.digest != original.digest and store.activations_digest == original.activations_digest
+    assert actcache.info(out)["negatives"] == 3
+    assert pickle.loads(pickle.dumps(before)).labels.tolist() == before.labels.tolist() == [0, 1, 0, -1]
+
+
+def test_label_words_mean_what_they_meant_in_the_store(out, original):
+    assert actcache.relabel(out, [{"id": "a", "verdict": "Wild"}]).labels.tolist() == [1, 1, 0, -1]
+    assert actcache.relabel(out, [{"id": "a", "verdict": "fine"}], data_options=OPTIONS).digest == original.digest
+    with pytest.raises(UserError, match="not clear what the label 'wlid' means"):
+        actcache.relabel(out, [{"id": "a", "verdict": "wlid"}])
+
+
+def test_another_column_can_become_the_label_and_the_old_one_stays(out, original):
+    rows = [{"id": row["id"], "animal": "no" if row["id"] == "d" else "yes"} for row in ROWS]
+    store = actcache.relabel(out, rows, data_options=DataOptions(label_column="animal"))
+    assert (store.labels.tolist(), store.label_column) == ([1, 1, 1, 0], "animal")
+    assert store.column("verdict") == original.column("verdict")
+
+
+def test_a_blank_cell_keeps_its_value_unless_it_is_to_clear_it(out, tmp_path, caplog):
+    path = write_csv(tmp_path / "new.csv", [{"id": "a"}, {"id": "d", "label": "0", "topic": "sky"}])
+    assert actcache.relabel(out, path).labels.tolist() == [0, 1, 0, 0]
+    assert "2 blank cells" in caplog.text
+    assert CliRunner().invoke(main, ["relabel", str(out), str(path), "--clear-blanks"]).exit_code == 0
+    assert (actcache.open(out)[0].label, actcache.open(out)[0].columns) == (None, {"size": 3})
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"id": "a", "label": 1}, {"id": "zz", "label": 1}], "no row with the id 'zz'"),
+        ([{"id": "a", "label": 1}, {"id": "a", "label": 0}], "ambiguous"),
+        ([{"id": "a", "label": 1, "text": "a rat"}], "the text of 'a'"),
+        ([{"id": "a", "label": 1, "exchange_text": "a rat"}], "the text of 'a'"),
+        ([{"label": 1}], "--id-column"),
+        ([{"id": "a", "label": 1, "verdict": "fine"}], "--label-column"),
+    ],
+)
+def test_a_doubtful_file_is_refused_and_nothing_changes(out, rows, message):
+    with writes() as keys, pytest.raises(UserError, match=message):
+        actcache.relabel(out, rows)
+    assert keys == []
+
+
+def test_a_change_is_noticed_in_a_text_column_with_a_name_of_its_own(extract, tmp_path):
+    store = extract([{"key": "a", "body": "a cat"}], tmp_path / "own", DataOptions(text_column="body", id_column="key"))
+    assert actcache.relabel(store, [{"key": "a", "body": "a cat", "label": "unsafe"}]).labels.tolist() == [1]
+    with pytest.raises(UserError, match="the text of 'a'"):
+        actcache.relabel(store, [{"key": "a", "body": "a rat", "label": 0}])
+
+
+def test_an_id_that_two_rows_have_needs_their_text(extract, out):
+    extract([{"id": "a", "text": "a pen", "label": 0}], data_options=None, append=True)
+    with pytest.raises(UserError, match="ambiguous"):
+        actcache.relabel(out, [{"id": "a", "label": 1}])
+    assert actcache.relabel(out, [{"id": "a", "text": "a pen", "label": 1}]).labels.tolist() == [0, 1, 0, -1, 1]
+
+
+def test_a_sheet_of_scores_goes_back_as_it_is(out, original, tmp_path):
+    def cell(value):
+        text = "" if value is None else value if isinstance(value, str) else json.dumps(value).replace("true", "TRUE")
+        return f"'{text}" if text.startswith(("=", "-")) else text
+
+    sheet = []
+    for row in original:
+        cells = {"id": row.id, "priority": 1, "score": 0.5, "exchange_text": row.text.replace("\r", "")} | row.columns
+        sheet.append({name: cell(value) for name, value in cells.items()})
+    with writes() as keys:
+        actcache.relabel(out, write_csv(tmp_path / "sheet.csv", sheet))
+    assert keys == []
+    sheet[2]["verdict"] = "wild"
+    store = actcache.relabel(out, write_csv(tmp_path / "sheet.csv", sheet))
+    assert (store.labels.tolist(), store.column_names) == ([0, 1, 1, -1], original.column_names)
+
+    long_form = [{"probe": probe, "id": "a", "label": 1, "score": score} for probe, score in (("p", 1), ("q", 2))]
+    assert actcache.relabel(out, write_csv(tmp_path / "scores.csv", long_form)).labels.tolist() == [1, 1, 1, -1]
+
+
+def test_relabel_is_all_or_nothing_whichever_write_fails(extract, out, tmp_path):
+    extract([{"id": "e", "text": "a pen", "label": 0}], data_options=None, append=True)
+    corrections = [{"id": "a", "label": 1}, {"id": "e", "label": 1}]
+    whole = shutil.copytree(out, tmp_path / "whole")
+    with writes() as unbroken:
+        actcache.relabel(whole, corrections)
+    seen = set()
+    for nth in range(len(unbroken)):
+        copy = shutil.copytree(out, tmp_path / str(nth))
+        with writes(lambda number, _, nth=nth: number >= nth), pytest.raises(OSError):
+            actcache.relabel(copy, corrections)
+        seen.add(tuple(actcache.open(copy).labels.tolist()))
+        assert actcache.verify(copy) == []
+        actcache.relabel(copy, corrections)
+        assert contents(copy) == contents(whole)
+    assert seen == {(0, 1, 0, -1, 0), (1, 1, 0, -1, 1)}
+
+
+def test_extract_on_the_same_conversations_gives_the_files_labels_without_the_model(extract, tmp_path, monkeypatch):
+    rows = [{"id": f"new-{row['id']}", "text": row["text"], "label": 1, "kind": "k"} for row in ROWS]
+    del rows[0]["label"]
+    fresh = extract(rows, tmp_path / "fresh", data_options=None)
+    monkeypatch.delattr("actcache.extraction.extracting.Extraction.builder")
+    for given_rows in (rows, rows[::-1]):
+        with writes() as keys:
+            store = extract(given_rows, data_options=None)
+        assert not chunks_among(keys)
+        assert (store.digest, store.ids, store.column_names) == (fresh.digest, fresh.ids, ["kind", "label"])
+    assert extract().labels.tolist() == [0, 1, 0, -1]
+
+
+def test_extract_does_not_undo_a_relabel(extract, out):
+    actcache.relabel(out, [{"id": "a", "label": 1}, {"id": "d", "label": 0}])
+    (out / "attn/codes/c.0.0.0").unlink()
+    assert extract().labels.tolist() == [1, 1, 0, 0]
+    edited = [*ROWS[:2], ROWS[2] | {"verdict": "wild"}, ROWS[3]]
+    assert extract(edited).labels.tolist() == [0, 1, 1, 0]
+
+
+def test_identical_exchanges_with_opposite_labels_are_reported(extract, out, caplog):
+    extract([{"id": "twin", "text": "a cat", "label": 1}], data_options=None, append=True)
+    assert "2 rows are identical to another with the opposite label: 'a', 'twin'" in caplog.text
+    caplog.clear()
+    actcache.relabel(out, [{"id": "twin", "label": 0}])
+    assert "opposite" not in caplog.text
+    actcache.relabel(out, [{"id": "a", "label": 1}])
+    assert "opposite label: 'a', 'twin'" in caplog.text
+
+
+def test_append_inherits_the_stores_settings(extract, tmp_path):
+    settings = {"rank": 4, "encoding": "int4", "max_tokens": 5, "seed": 2, "template_options": {"tone": "dry"}}
+    first = extract(out=tmp_path / "narrow", **settings)
+    (tmp_path / "more.jsonl").write_text('{"text": "a long way to go"}')
+    line = ["extract", str(tmp_path / "more.jsonl"), "--out", str(tmp_path / "narrow"), "--append"]
+    assert "rank (was 4, now 8)" in CliRunner().invoke(main, [*line, "--rank", "8"]).stderr
+    assert CliRunner().invoke(main, line).exit_code == 0
+    store = actcache.open(tmp_path / "narrow")
+    assert (len(store), store.manifest.contents) == (5, first.manifest.contents)
+
+
+def conversation(row_id, spans, **more):
+    user = {"role": "user", "content": "Zoë is at 日本 road", "spans": spans}
+    return {"id": row_id, "messages": [user, {"role": "assistant", "content": "noted"} | more]}
+
+
+def labelled_text(exchange, label, category=None):
+    pairs = zip(exchange.token_ids, exchange.token_labels(category), strict=True)
+    return exchange.store.tokenizer.decode([token for token, own in pairs if own == label], skip_special_tokens=False)
+
+
+def test_token_labels_follow_spans_turns_and_relabelling(extract, tmp_path):
+    spans = [{"start": 0, "end": 3, "category": "name"}, {"start": 10, "end": 12, "category": "place"}]
+    rows = [conversation("spans", spans), conversation("turn", [], label=1), conversation("clean", [])]
+    rows.append(conversation("row", None) | {"label": 1})
+    store = extract(rows, tmp_path / "spans", data_options=None)
+    assert (store.labels.tolist(), store.span_categories) == ([1, 1, 0, 1], ["name", "place"])
+    assert (labelled_text(store[0], 1), labelled_text(store[0], 1, "place")) == ("Zoë日本", "日本")
+    assert labelled_text(store[0], 0, "place") == "Zoë is at  road<|im_end|>\n"
+    assert labelled_text(store[0], -1) == "<|im_start|>assistant\nnoted<|im_end|>\n"
+    assert (labelled_text(store[1], 1), labelled_text(store[1], 1, "name")) == ("noted", "")
+    assert labelled_text(store[2], 0) == store[2].text
+    assert store[3].token_labels() is None and not store.select([3]).has_token_labels
+
+    store = actcache.relabel(store, [conversation("clean", [{"start": 13, "end": 17}])])
+    assert (store[2].label, labelled_text(store[2], 1)) == (1, "road")
+    store = actcache.relabel(store, [{"id": "spans", "label": 0}])
+    assert (labelled_text(store[0], 0), store.span_categories) == (store[0].text, [])
+
+
+def test_spans_stay_on_their_text_through_truncation(extract, tmp_path):
+    row = {"messages": [{"role": "user", "content": "one two three", "spans": [{"start": 2, "end": 7}]}]}
+    for too_long, expected in (("keep-start", "e t"), ("keep-end", "")):
+        store = extract([row], tmp_path / too_long, data_options=None, max_tokens=5, too_long=too_long)
+        assert (labelled_text(store[0], 1), store.array("truncated").tolist()) == (expected, [True])
+
+
+RENDERER = Renderer(tiny.tokenizer())
+
+
+@given(st.lists(st.text("aé日🙂", min_size=1, max_size=5), min_size=3, max_size=3))
+def test_the_positive_tokens_spell_the_span(pieces):
+    before, inside, after = pieces
+    span = Span(len(before), len(before + inside))
+    messages = (Message("user", inside), Message("assistant", before + inside + after, spans=(span,)))
+    tokens = RENDERER.render(Row(id="r", messages=messages))
+    labels = Marks.locate(messages, Alignment(tokens.messages, tokens.offsets)).token_labels(len(tokens.ids), None)
+    assert RENDERER.tokenizer.decode(tokens.ids[labels == 1]) == inside
