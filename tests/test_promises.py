@@ -25,7 +25,7 @@ from actcache.storage.files import Folder
 from actcache.support.atomic import PARTIAL
 from probes.bank.scoring import score_store
 from tests import tiny
-from tests.store_tools import FIXTURES, WORKERS, chunks_among, contents, interrupt, parts_among, speed_up, writes
+from tests.store_tools import FIXTURES, WORKERS, contents, interrupt, parts_among, speed_up, writes
 
 ROWS, MORE = tiny.rows(4, longest=4), tiny.rows(2, seed=1, longest=4)
 SMALL = {"sites": "attn", "layers": "0-1", "part_tokens": 48, "device": "cpu"}
@@ -65,24 +65,17 @@ def quick(monkeypatch):
     speed_up(monkeypatch)
 
 
-def is_small_array(key):
-    return not key.startswith(("parts/", "zarr.json")) and not chunks_among([key])
-
-
 def fail_each_write(call, reset, out, expected):
     """A full disk fails every write from the Nth on. An I/O error and Ctrl-C strike once.
 
-    Each part's marker meets all three, and the other files meet them in turn. Of a unit's small arrays, which are
-    written one after another, only the first and the last fail.
+    Each marker and manifest meets all three; the other files meet them in turn.
     """
     reset()
     with writes() as unbroken:
         call()
     errors = [OSError(errno.ENOSPC, "full"), OSError(errno.EIO, "I/O"), KeyboardInterrupt()]
     for nth, key in enumerate(unbroken):
-        if 0 < nth < len(unbroken) - 1 and all(map(is_small_array, unbroken[nth - 1 : nth + 2])):
-            continue
-        for error in errors if key.startswith("parts/part-") else [errors[nth % 3]]:
+        for error in errors if key.startswith(("parts/", "zarr.json")) else [errors[nth % 3]]:
             reset()
             before, lasting = contents(out), error is errors[0]
             failing = range(nth, 10**6 if lasting else nth + 1)

@@ -34,10 +34,6 @@ class Bfloat16:
     unit: float = 1.0
     dtype: torch.dtype = torch.bfloat16
 
-    def affine(self, statistics: Statistics) -> tuple[Tensor, Tensor]:
-        """The offset and gain of each feature."""
-        return torch.zeros_like(statistics.mean), torch.ones_like(statistics.mean)
-
     def standardises(self, rank: int | None) -> bool:
         """At full width the codes are the raw activations, so that those of a bfloat16 model are kept exactly."""
         return rank is not None
@@ -63,9 +59,6 @@ class Integer:
     @property
     def unit(self) -> float:
         return 2.0 ** (self.bits - 8)
-
-    def affine(self, statistics: Statistics) -> tuple[Tensor, Tensor]:
-        return statistics
 
     def standardises(self, rank: int | None) -> bool:
         return True

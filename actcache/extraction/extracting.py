@@ -196,7 +196,15 @@ class Extraction:
         self._render(file)
 
     def _create(self, file: DataFile) -> Manifest:
+        from actcache.extraction.speed import slow_store_warning
+
         self.check_without_weights(file)
+        runner = self.builder.runner
+        if not self.workers.scheduler:  # whose workers have other disks and devices than this machine
+            tokens = runner.most_tokens(file)
+            warning = slow_store_warning(runner.model.config, self.settings, self.layers(), tokens, self.files)
+            if warning:
+                log.warning(warning)
         return self.builder.create(self.contents(None), file, self.settings.part_tokens)
 
     def _append(self, manifest: Manifest, file: DataFile) -> Manifest:

@@ -99,10 +99,8 @@ class PackedChunk:
         """Fill the caller's arrays or CPU tensors. Each layer of the codes must be contiguous."""
         for layer, codes_TB in zip(self.layers, _as_bytes(codes_LTB), strict=True):
             decompress(layer, codes_TB)
-        np.asarray(scales_TL)[:] = self.all_scales()[:, self.indices]
-
-    def all_scales(self) -> np.ndarray:
-        return decompress(self.scales, np.empty(self.scales_shape, np.float32))
+        all_scales_TL = decompress(self.scales, np.empty(self.scales_shape, np.float32))
+        np.asarray(scales_TL)[:] = all_scales_TL[:, self.indices]
 
 
 def _as_bytes(buffer: Buffer) -> np.ndarray:

@@ -15,16 +15,17 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from actcache.data.row import Row
-from actcache.encodings import ENCODINGS, Frame, Statistics, coordinates_of
+from actcache.encodings import ENCODINGS, Frame, coordinates_of
 from actcache.errors import UserError
 from actcache.model.reference import Reference
-from actcache.settings import check_choice
+from actcache.settings import ROLES, Layers, Names, check_choice, pick_layers
 from actcache.storage.chunks import PackedChunk
 from actcache.storage.data_file import DataFile
 from actcache.storage.exchange import Exchange
 from actcache.storage.labels import PLAIN_LABEL, Annotation, cell_text
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import Manifest
+from actcache.storage.pooling import pooled_features
 from actcache.storage.snapshot import Snapshot
 from actcache.support.seals import digest
 
@@ -244,6 +245,13 @@ class Store:
             acts_TLH[first - start : last - start] = frame.restore(coordinates_TLK)
         return acts_TLH
 
+    def features(
+        self, site: str, pool: str = "mean", *, roles: Names = ROLES, layers: Layers = "all", device: str = "cpu"
+    ) -> np.ndarray:
+        """Each row's `mean`, `last` or `max` over its tokens with those roles: float32 [rows, layers, hidden]."""
+        check_choice(f"site of {self.name}", site, self.sites)
+        return pooled_features(self, site, pool, roles, pick_layers(layers, self.layers), device)
+
     def to_dask(self, site: str) -> tuple[dask.array.Array, np.ndarray]:
         """Decoded activations [T, L, H] of the whole store, without padding, and where each row starts in them."""
         import dask.array
@@ -259,22 +267,6 @@ class Store:
         chunks, offsets = np.divmod(self.array("start"), self.chunk_tokens)
         block_starts = np.cumsum(filled) - filled
         return dask.array.concatenate(blocks), block_starts[chunks] + offsets
-
-    # OLD API, until the bank has moved to fetch_chunk and Frame.
-
-    def statistics(self, site: str) -> Statistics:
-        frame = self.frame(site)
-        return Statistics(frame.mean, frame.deviation)
-
-    def chunk_keys(self, site: str, chunk: int, layers: Sequence[int]) -> list[str]:
-        return []
-
-    def read_codes(self, site: str, chunk: int, layer: int, out_TB: Tensor, fetch: Any = None) -> None:
-        scales = np.empty((self.chunk_tokens, 1), np.float32)
-        self.fetch_chunk(site, chunk, [layer]).decode(out_TB.view(torch.uint8).numpy()[None], scales)
-
-    def read_scales(self, site: str, chunk: int, fetch: Any = None) -> Tensor:
-        return torch.from_numpy(self.fetch_chunk(site, chunk, []).all_scales())
 
 
 Stores = str | os.PathLike | Store | Sequence[str | os.PathLike | Store]
