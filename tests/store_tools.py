@@ -30,8 +30,18 @@ def speed_up(monkeypatch):
 
 
 def contents(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file() and path != folder / LOCK)
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    files = Folder(folder)
+    return {key: files.read(key) for key, _ in files.entries() if key != LOCK}
+
+
+def restore(folder, wanted):
+    """Give the folder these contents again, which is quicker than copying it afresh."""
+    present = contents(folder)
+    for key in present.keys() - wanted.keys():
+        Folder(folder).delete(key)
+    for key, data in wanted.items():
+        if present.get(key) != data:
+            (folder / key).write_bytes(data)
 
 
 def chunks_among(keys):

@@ -8,8 +8,10 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 import torch
@@ -25,7 +27,7 @@ from actcache.storage.files import Folder
 from actcache.support.atomic import PARTIAL
 from probes.bank.scoring import score_store
 from tests import tiny
-from tests.store_tools import FIXTURES, WORKERS, contents, interrupt, parts_among, speed_up, writes
+from tests.store_tools import FIXTURES, WORKERS, contents, interrupt, parts_among, restore, speed_up, writes
 
 ROWS, MORE = tiny.rows(4, longest=4), tiny.rows(2, seed=1, longest=4)
 SMALL = {"sites": "attn", "layers": "0-1", "part_tokens": 48, "device": "cpu"}
@@ -96,11 +98,9 @@ def test_1_resumes_after_any_write_fails(extract, out, originals):
 
 
 def test_1_an_append_resumes_after_any_write_fails(extract, finished, originals):
-    def reset():
-        shutil.rmtree(finished)
-        shutil.copytree(originals[0], finished)
-
-    fail_each_write(lambda: extract(MORE, append=True), reset, finished, contents(originals[1]))
+    first = contents(originals[0])
+    append = partial(extract, MORE, append=True)
+    fail_each_write(append, lambda: restore(finished, first), finished, contents(originals[1]))
 
 
 @pytest.fixture(scope="module")
@@ -201,15 +201,18 @@ DAMAGE = {
     "swapped": lambda path, other: path.write_bytes(other.read_bytes()),
 }
 # Each kind of file: its unit, a like file to take its place, and the readers that need it.
-ALL_READERS = {"rows", "dask", "probe", "text"}
+VALUE_READERS = {"rows", "dask", "probe", "features"}
+ALL_READERS = {*VALUE_READERS, "text", "reference"}
 FILES = {
-    "attn/codes/c.0.0.0": ("part-0", "attn/codes/c.1.0.0", {"rows", "dask", "probe"}),
-    "attn/scales/c.0.0": ("part-0", "attn/scales/c.1.0", {"rows", "dask", "probe"}),
-    "parts/part-1.json": ("part-1", "parts/part-0.json", {"rows", "dask", "probe"}),
-    "attn/mean/c.0.0": ("statistics", "attn/deviation/c.0.0", {"rows", "dask", "probe"}),
+    "attn/codes/c.0.0.0": ("part-0", "attn/codes/c.1.0.0", VALUE_READERS),
+    "attn/scales/c.0.0": ("part-0", "attn/scales/c.1.0", VALUE_READERS),
+    "parts/part-1.json": ("part-1", "parts/part-0.json", VALUE_READERS),
+    "attn/mean/c.0.0": ("statistics", "attn/deviation/c.0.0", VALUE_READERS),
     "tokenizer/c.0": ("statistics", "rows/0/records/c.0", {"text"}),
     "rows/0/start/c.0": ("rows-0", "rows/0/length/c.0", ALL_READERS),
     "rows/0/label/zarr.json": ("labels-0", "rows/0/start/zarr.json", ALL_READERS),
+    "rows/0/records/c.0": ("labels-0", "tokenizer/c.0", ALL_READERS),
+    "reference/attn/c.0.0.0": ("statistics", "attn/mean/c.0.0", {"reference"}),
     "rows/0/token_ids/c.0": ("rows-0", "rows/0/roles/c.0", {"text"}),
     "parts/rows-0.json": ("rows-0", "parts/layout.json", ALL_READERS),
     "attn/codes/zarr.json": ("layout", "attn/scales/zarr.json", set()),
@@ -227,6 +230,8 @@ def readers(originals, tmp_path_factory):
         "rows": lambda store: [row.activations("attn").tolist() for row in store],
         "dask": lambda store: store.to_dask("attn")[0].compute(scheduler="sync").tolist(),
         "probe": lambda store: score_store(fitted, store, "cpu").score.tolist(),
+        "features": lambda store: store.features("attn").tolist(),
+        "reference": lambda store: store.reference.activations["attn"].tolist(),
         "text": lambda store: [(row.id, row.label, row.text, row.roles) for row in store],
     }
     return {name: (read, read(actcache.open(first))) for name, read in readers.items()}
@@ -273,6 +278,21 @@ def test_3_a_large_store_is_mended_without_reading_it_all(extract, finished, ori
     assert (keys, actcache.verify(finished)) == ([], ["part-0"])
     extract()
     assert contents(finished) == contents(originals[0])
+    flip(chunk)
+    os.utime(chunk, (0, 0))
+    extract(verify=True)
+    assert contents(finished) == contents(originals[0])
+
+
+def test_3_no_flipped_or_added_byte_in_a_shard_passes(finished):
+    store = actcache.open(finished)
+    shard = finished / "attn/codes/c.0.0.0"
+    intact = shard.read_bytes()
+    flipped = [intact[:place] + bytes([intact[place] ^ 1]) + intact[place + 1 :] for place in range(len(intact))]
+    for data in (*flipped, intact + b"0"):
+        shard.write_bytes(data)
+        with pytest.raises(DamagedStoreError):
+            store.fetch_chunk("attn", 0)
 
 
 def test_3_lost_rows_of_two_files_are_mended_one_file_at_a_time(extract, out, originals):
@@ -357,6 +377,18 @@ def test_5_a_second_writer_is_refused_and_a_dead_one_does_not_block(stalled, ext
     with stalled(out, "parts/statistics.json"), writes() as keys, pytest.raises(UserError, match="Another process"):
         extract()
     assert (keys, len(extract())) == ([], 4)
+
+
+def test_5_the_lock_is_released_before_its_folder_is_deleted(out, monkeypatch):
+    """NFS keeps a file that is still open in its folder, which then cannot be deleted."""
+    events = []
+    release = filelock.FileLock.release
+    rmdir = Path.rmdir
+    monkeypatch.setattr(filelock.FileLock, "release", lambda *args, **kw: (release(*args, **kw), events.append("free")))
+    monkeypatch.setattr(Path, "rmdir", lambda path: (rmdir(path), events.append("delete")))
+    with Folder(out).lock():
+        events.clear()
+    assert events[:3] == ["free", "delete", "delete"] and not out.exists()
 
 
 @pytest.mark.parametrize("make", [lambda path: (path / "notes.txt").write_text("mine"), zarr.create_group])

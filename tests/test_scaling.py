@@ -4,18 +4,20 @@ import os
 import signal
 import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import s3fs
 import torch
 
 import actcache
 import probes
 from actcache import DamagedStoreError, UserError
 from actcache.storage import bucket
-from actcache.storage.files import LOCK
+from actcache.storage.files import LOCK, ByteRange
 from actcache.storage.locations import open_files
 from actcache.workers import worker_environments
 from tests import tiny
@@ -25,22 +27,24 @@ FIT = {"aggregators": "attention,rmattn,sc-topk", "epochs": 2, "device": "cpu"}
 SECRET = "not-a-real-secret"
 
 
+def use_endpoint(patch, url):
+    patch.setenv("AWS_ENDPOINT_URL", url)
+    patch.setenv("AWS_ACCESS_KEY_ID", "tester")
+    patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
 @pytest.fixture(scope="module")
 def s3():
     """A bucket's URL. Set ACTCACHE_TEST_S3 to the address of a server on loopback to use it in place of moto."""
-    import s3fs
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(
-            "AWS_ENDPOINT_URL", os.environ.get("ACTCACHE_TEST_S3", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        )
-        patch.setenv("AWS_ACCESS_KEY_ID", "tester")
-        patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        s3fs.S3FileSystem().mkdir(name := f"stores-{os.getpid()}")
+        use_endpoint(patch, os.environ.get("ACTCACHE_TEST_S3", f"http://127.0.0.1:{server.get_host_and_port()[1]}"))
+        name = f"stores-{os.getpid()}"
+        s3fs.S3FileSystem().mkdir(name)
         yield f"s3://{name}"
     server.stop()
 
@@ -149,7 +153,10 @@ def test_each_worker_gets_its_own_gpus(monkeypatch):
 
 
 def test_a_bucket_resumes_detects_damage_and_is_read_once(s3, model, tmp_path, monkeypatch):
-    url, rows, write, read = f"{s3}/small.zarr", tiny.rows(64), bucket.Bucket.write, bucket.Bucket.read
+    url = f"{s3}/small.zarr"
+    rows = tiny.rows(64)
+    write = bucket.Bucket.write
+    read = bucket.Bucket.read_ranges
 
     def fail_on_the_third_chunk(self, key, data):
         if key == "attn/codes/c.2.0.0":
@@ -170,12 +177,54 @@ def test_a_bucket_resumes_detects_damage_and_is_read_once(s3, model, tmp_path, m
         actcache.extract(rows, model, url, **SMALL), actcache.extract(rows, model, tmp_path / "local", **SMALL)
     )
     keys = []
-    monkeypatch.setattr(bucket.Bucket, "read", lambda self, key: keys.append(key) or read(self, key))
+    monkeypatch.setattr(bucket.Bucket, "read_ranges", lambda self, key, at: keys.append(key) or read(self, key, at))
+    monkeypatch.setattr("probes.bank.feed.window_bytes", lambda _: 0)
     monkeypatch.setattr("probes.bank.schedule.LONGEST_READ_ONCE", 0)
     for disk_cache, once in (("1GB", True), (0, False)):
         keys.clear()
         probes.fit(url, tmp_path / str(once), memory=0, disk_cache=disk_cache, **FIT)
         assert (keys.count("attn/codes/c.0.0.0") == 1) == once
+
+
+def test_workers_write_the_replies_that_one_process_writes(cluster, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("actcache.extraction.replies.GROUP_ROWS", 3)
+    settings = SMALL | {"reply": 4, "temperature": 1, "rank": 8}
+    spread = actcache.extract(tiny.rows(12), model, tmp_path / "spread", workers=cluster, **settings)
+    assert_same_values(spread, actcache.extract(tiny.rows(12), model, tmp_path / "alone", **settings))
+
+
+def test_an_empty_folder_in_a_bucket_takes_a_store_that_can_be_relabelled(s3, model):
+    for marker in ("made-by-hand/", "made-by-hand/parts/"):
+        s3fs.S3FileSystem().call_s3("put_object", Bucket=s3.removeprefix("s3://"), Key=marker)
+    store = actcache.extract(tiny.rows(2), model, f"{s3}/made-by-hand", **SMALL)
+    assert actcache.relabel(store, [{"id": "r0-0", "label": 1}]).labels.tolist() == [1, 1]
+    store.files.write("attn/codes/c.0.0.0", b"")
+    assert actcache.verify(store.files.location) == ["part-0"]
+
+
+def test_a_bucket_is_read_32_ranges_at_a_time(monkeypatch):
+    """The server answers nobody until all are waiting."""
+    together = threading.Barrier(32, timeout=10)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            together.wait()
+            self.send_response(206)
+            self.send_header("Content-Length", "1")
+            self.end_headers()
+            self.wfile.write(b"x")
+
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        use_endpoint(monkeypatch, f"http://127.0.0.1:{server.server_port}")
+        s3fs.S3FileSystem.clear_instance_cache()
+        try:
+            ranges = [ByteRange(start, start + 1) for start in range(0, 64, 2)]
+            assert open_files("s3://bucket/store").read_ranges("shard", ranges) == [b"x"] * 32
+        finally:
+            s3fs.S3FileSystem.clear_instance_cache()
+            server.shutdown()
 
 
 def test_a_buckets_lock_refuses_a_second_writer_and_outlives_no_dead_one(s3):

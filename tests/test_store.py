@@ -10,29 +10,34 @@ import numpy as np
 import pytest
 import torch
 import xarray
+import zarr
 from click.testing import CliRunner
 
 import actcache
 from actcache import UserError
 from actcache.cli import main
 from actcache.encodings import ENCODINGS
+from actcache.extraction.machine import Disk
 from tests import tiny
 from tests.manual import REPOSITORY, snippets
 
 ROWS = tiny.rows(12)
 
 
+KINDS = {name: {"encoding": name} for name in ENCODINGS}
+KINDS |= {f"narrow {name}": {"encoding": name, "rank": 6} for name in ENCODINGS}
+
+
 @pytest.fixture(scope="module")
 def encoded(model, tmp_path_factory):
-    """The same rows in each encoding, in parts so small that many rows span chunks."""
-    options = {"layers": "0,2", "part_tokens": 40, "device": "cpu"}
+    """The same rows in each kind of store, in parts so small that many rows span chunks."""
+    settings = {"layers": "0,2", "part_tokens": 40, "device": "cpu"}
+    stores = {}
     with actcache.Workers() as workers:
-        return {
-            name: actcache.extract(
-                ROWS, model, tmp_path_factory.mktemp(name) / "train.zarr", encoding=name, workers=workers, **options
-            )
-            for name in ENCODINGS
-        }
+        for name, kind in KINDS.items():
+            out = tmp_path_factory.mktemp("encoded") / "train.zarr"
+            stores[name] = actcache.extract(ROWS, model, out, workers=workers, **settings | kind)
+    return stores
 
 
 @pytest.fixture
@@ -98,12 +103,45 @@ def test_the_dask_array_has_every_row_and_no_padding(store):
         np.testing.assert_array_equal(computed[start : start + len(row.roles)], row.activations("resid"))
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", KINDS)
 @pytest.mark.parametrize("snippet", snippets("docs/store.md"), ids=["actcache", "dask", "zarr"])
 def test_the_documented_snippets_read_the_first_row(encoded, encoding, snippet, monkeypatch):
     monkeypatch.chdir(Path(encoded[encoding].files.location).parent)
-    exec(snippet, names := {})
+    names = {}
+    exec(snippet, names)
     np.testing.assert_allclose(names["activations"], encoded[encoding][0].activations("attn"), atol=1e-5)
+
+
+def test_roles_and_features_of_a_view_follow_its_rows(encoded):
+    view = encoded["narrow int8"].select([9, 0, 4])
+    assert view.role_indices().tolist() == [index for row in view for index in row.role_indices]
+    expected = torch.stack([row.activations("mlp")[-1] for row in view])
+    np.testing.assert_allclose(view.features("mlp", pool="last"), expected, atol=1e-5)
+    assert view.features("mlp", layers=2).shape == (3, 1, 16)
+
+
+def test_a_chunk_is_one_file_of_codes_whose_layers_can_be_read_alone(store, monkeypatch):
+    folder = Path(store.files.location, "attn/codes")
+    assert len(list(folder.glob("c.*"))) == store.manifest.total("chunks")
+    asked = []
+    read_ranges = store.files.read_ranges
+    monkeypatch.setattr(
+        store.files, "read_ranges", lambda key, ranges: asked.extend(ranges) or read_ranges(key, ranges)
+    )
+    codes = np.empty((1, store.chunk_tokens, store.width), np.int8)
+    scales = np.empty((store.chunk_tokens, 1), np.float32)
+    store.fetch_chunk("attn", 0, layers=[2]).decode(codes, scales)
+    site = zarr.open_group(store.files.location, mode="r")["attn"]
+    np.testing.assert_array_equal(codes[0], site["codes"][: store.chunk_tokens, 1])
+    np.testing.assert_array_equal(scales[:, 0], site["scales"][: store.chunk_tokens, 1])
+    assert sum(stop - start for start, stop in asked) < 0.6 * (folder / "c.0.0.0").stat().st_size
+
+
+def test_extract_warns_at_its_start_of_a_store_that_is_slower_than_recomputing(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("actcache.extraction.speed.SMALL_STORE_BYTES", 0)
+    monkeypatch.setattr("actcache.extraction.machine.time_disk", lambda _: Disk(100, 100, is_timed=True))
+    actcache.extract(ROWS[:2], model, tmp_path, sites="attn", device="cpu")
+    assert "slower than recomputing" in caplog.text
 
 
 def test_xarray_opens_a_site(store):
@@ -162,6 +200,11 @@ EXTRACT = "extract data.jsonl --model model --out s.zarr"
         (f"{EXTRACT} --layers 2-5", "no layer 3-5"),
         (f"{EXTRACT} --layers last", "Cannot read the layers"),
         (f"{EXTRACT} --encoding int2", "Unknown encoding"),
+        (f"{EXTRACT} --rank 99", "hidden size of 16"),
+        (f"{EXTRACT} --reply 4 --top-p 2", "top-p"),
+        ("extract data.jsonl --out s.zarr", "--model"),
+        ("relabel s.zarr data.jsonl", "not an actcache store"),
+        ("upgrade s.zarr", "not an actcache store"),
         (f"{EXTRACT} --device gpu", "not available"),
         (f"{EXTRACT} --adapter model", "no adapter_config.json"),
         (f"{EXTRACT} --max-tokens 0", "above 0"),

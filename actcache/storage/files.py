@@ -104,10 +104,10 @@ class Folder(Files):
             raise UserError(f"{self.root} is a file, where a folder is needed. Choose another path.")
         for folder, _, names in os.walk(self.root, followlinks=True):
             for name in names:
-                path = Path(folder, name)
+                path = f"{folder}/{name}"  # pathlib would take longer than the disk
                 with suppress(FileNotFoundError):
-                    status = path.stat()
-                    yield path.relative_to(self.root).as_posix(), Entry(status.st_size, status.st_mtime)
+                    status = os.stat(path)  # noqa: PTH116
+                    yield path.removeprefix(f"{self.root}/"), Entry(status.st_size, status.st_mtime)
 
     @contextmanager
     def lock(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from actcache.data.row import Row
 from actcache.errors import DamagedStoreError
 from actcache.storage import units
-from actcache.storage.arrays import dump_array, dump_text, load_array, load_text
+from actcache.storage.arrays import chunk_key, dump_array, dump_text, load_array, load_text
 from actcache.storage.files import Files
 from actcache.storage.manifest import Manifest
 from actcache.storage.marks import UNLABELLED, Marks
@@ -150,10 +151,20 @@ def settle_labels(files: Files, manifest: Manifest) -> Manifest:
         if source.conversations is None:
             _disown(files, manifest, number)
         table.write(files, manifest, number)
+        _delete_surplus(files, table, number)
         manifest.write(files)
         for key in leftovers:
             files.delete(key)
     return manifest
+
+
+def _delete_surplus(files: Files, table: LabelTable, number: int) -> None:
+    """Delete the last chunks of earlier records that were longer."""
+    for chunk in count(sum(key.startswith("records/c.") for key in table.files)):
+        key = chunk_key(f"rows/{number}/records", chunk)
+        if files.read(key) is None:
+            return
+        files.delete(key)
 
 
 def _disown(files: Files, manifest: Manifest, number: int) -> None:
