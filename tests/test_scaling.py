@@ -12,6 +12,7 @@ import psutil
 import pytest
 import s3fs
 import torch
+from safetensors.torch import load_file, save_file
 
 import actcache
 import probes
@@ -106,9 +107,12 @@ def test_data_parallel_training_gives_the_single_process_result(cluster, alone, 
 
 
 def test_a_tasks_error_reaches_the_user_with_its_cause(cluster, tmp_path):
-    unhookable = tiny.save_model(tmp_path / "model", "granite", residual_multiplier=0.2)
-    with pytest.raises(UserError, match="do not add up"):
-        actcache.extract(tiny.rows(4), unhookable, tmp_path / "store", workers=cluster, **SMALL)
+    incomplete = tiny.save_model(tmp_path / "model")
+    weights = load_file(incomplete / "model.safetensors")
+    del weights["model.layers.0.mlp.up_proj.weight"]
+    save_file(weights, incomplete / "model.safetensors")
+    with pytest.raises(UserError, match="lacks 1 weights"):
+        actcache.extract(tiny.rows(4), incomplete, tmp_path / "store", workers=cluster, **SMALL)
 
 
 def test_a_task_may_run_twice_and_a_run_may_change_its_workers(cluster, model, alone, tmp_path, monkeypatch):
