@@ -88,9 +88,15 @@ def test_unlabelled_store_and_skipped_roles(probe, model, tmp_path):
 
 def test_default_rows_are_each_probes_worst_and_some_clear_cases():
     scores = np.array([[9, 1, 2, -5, -9, 3, 4, 8], [1, 9, 2, -5, 3, -9, 4, 8]])
-    labels = np.repeat([0, 1], 4)
+    labels = np.repeat([[0, 1], [0, 1]], 4, axis=1)
     assert list(telling_rows(scores, labels, 6).values()) == [[0, 1], [4, 5], [7], [3]]
     assert sorted(row for rows in telling_rows(scores, labels, 99).values() for row in rows) == list(range(8))
+
+
+def test_a_low_score_for_another_category_is_no_mistake():
+    scores = np.array([[5, -1, -9, -8], [-9, -8, 5, -2]])
+    labels = np.array([[1, 1, 0, 0], [0, 0, 1, 1]])
+    assert sorted(telling_rows(scores, labels, 3)["Positives that score lowest"]) == [1, 3]
 
 
 def test_a_whole_run_is_cut_to_a_few_columns_and_says_so(run, stores, tmp_path):

@@ -113,7 +113,7 @@ def test_hundreds_of_layer_probes_give_short_tables_and_a_plot(stores):
     ]
     results = Results(detectors=detectors, datasets=[scored(stores["val"], np.linspace(-1, 2, 120), shared_noise=True)])
     text = terminal(results)
-    assert "Showing 21 of 120" in text and "swim layer 0 (attn) *" in text and len(text.splitlines()) < 45
+    assert "Showing 9 of 120" in text and "swim layer 0 (attn) *" in text and len(text.splitlines()) < 45
     assert len(results.differences) == 119 * 3 and len(leaders(results)) == 1
     points = by_layer(results).query("metric == 'auroc' and site == 'mlp'")
     assert points["layer"].tolist() == list(range(40))

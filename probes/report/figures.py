@@ -116,7 +116,7 @@ def _curves(axes: Axes, title: str, results: Results, curve: str) -> None:
 
 
 def training_curves(results: Results) -> Iterator[Picture]:
-    first_seeds = [results.detectors[results.variants[variant][0]] for variant in leaders(results)]
+    first_seeds = [results.first_seed(variant) for variant in leaders(results)]
     for curve, title in {"train": "Training loss", "val": "Validation ranking loss"}.items():
         if any(_losses(detector, curve) for detector in first_seeds):
             yield Picture(title, _curves(title, results, curve))

@@ -1,5 +1,6 @@
 """Which variants a table lists, in which order, and under which names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,8 @@ import pandas as pd
 from probes.report.sections import MISSING, Section
 from probes.results import Results, Variant
 
-MOST_ROWS = 20
+MOST_ROWS = 30
+MOST_LAYER_ROWS = 8  # a plot shows the other layers
 MOST_LINES = 10
 CHOSEN = "*"
 NOT_STREAMING = "†"
@@ -20,14 +22,16 @@ class Listing:
 
     results: Results
     category: str
+    order: Sequence[Variant]  # of all categories
 
     @staticmethod
-    def each(results: Results) -> list["Listing"]:
-        return [Listing(results, category) for category in results.categories]
+    def each(results: Results, order: Sequence[Variant] = ()) -> list["Listing"]:
+        """A listing for each category, by default in the order of the standings."""
+        return [Listing(results, category, order or results.standings) for category in results.categories]
 
     @cached_property
     def all_variants(self) -> list[Variant]:
-        return [variant for variant in self.results.standings if variant.category == self.category]
+        return [variant for variant in self.order if variant.category == self.category]
 
     @cached_property
     def chosen(self) -> list[Variant]:
@@ -36,16 +40,15 @@ class Listing:
 
     @cached_property
     def variants(self) -> list[Variant]:
-        leading = self.all_variants[:MOST_ROWS]
-        return leading + [variant for variant in self.all_variants[MOST_ROWS:] if variant in self.chosen]
-
-    def is_streaming(self, variant: Variant) -> bool:
-        return self.results.detectors[self.results.variants[variant][0]].streaming
+        single_layers = [each for each in self.all_variants if self.results.first_seed(each).layer is not None]
+        dropped = set(single_layers[MOST_LAYER_ROWS:])
+        leading = [variant for variant in self.all_variants if variant not in dropped][:MOST_ROWS]
+        return [variant for variant in self.all_variants if variant in leading or variant in self.chosen]
 
     def name(self, variant: Variant) -> str:
         if variant in self.chosen:
             return f"{variant.label} {CHOSEN}"
-        return variant.label if self.is_streaming(variant) else f"{variant.label} {NOT_STREAMING}"
+        return variant.label if self.results.first_seed(variant).streaming else f"{variant.label} {NOT_STREAMING}"
 
     def titled(self, title: str) -> str:
         return f"{title}, category {self.category}" if self.category else title
@@ -100,6 +103,6 @@ def leaders(results: Results) -> list[Variant]:
         return ranked
     first_of_kind: dict[tuple[str, str, str], Variant] = {}
     for variant in ranked:
-        detector = results.detectors[results.variants[variant][0]]
+        detector = results.first_seed(variant)
         first_of_kind.setdefault((detector.run, detector.family or variant.name, variant.category), variant)
     return list(first_of_kind.values())[:MOST_LINES]

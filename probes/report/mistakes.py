@@ -44,7 +44,9 @@ def _excerpt(turn: Turn) -> Excerpt:
 
 
 def _mistake(guard: Guard, dataset: Scored, row: int) -> Mistake:
-    nearest = int(guard.member_scores(dataset)[:, row].argmax())
+    labels = dataset.labels[list(guard.numbers), row]
+    is_concerned = labels == labels.max()  # for a positive, the members that should have flagged it
+    nearest = int(np.where(is_concerned, guard.member_scores(dataset)[:, row], -np.inf).argmax())
     exchange = dataset.exchange(row)
     return Mistake(
         id=exchange.id,

@@ -1,12 +1,13 @@
 """Results as tables for people: in percent, as a mean and deviation over seeds, one category at a time."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
 from probes.report.listing import Listing
 from probes.report.sections import METRIC_NAMES, MISSING, Section, spread
-from probes.results import Results
+from probes.results import Results, Variant
 
 
 class Measure(NamedTuple):
@@ -81,10 +82,12 @@ def metric_sections(results: Results, metric: str) -> list[Section]:
     return sections
 
 
-def _measure_sections(results: Results, measures: list[Measure], title: str, caption: str) -> list[Section]:
+def _measure_sections(
+    results: Results, measures: list[Measure], title: str, caption: str, order: Sequence[Variant] = ()
+) -> list[Section]:
     """For one dataset, a table with the measures across. For several, a table for each measure."""
     sections = []
-    for listing in Listing.each(results):
+    for listing in Listing.each(results, order):
         seeds = listing.rows_of(results.frames.metrics).groupby(["listed_name", "dataset"], sort=False)
         cells = pd.DataFrame(
             {each.heading: seeds[each.column].agg(spread, scale=each.scale, digits=each.digits) for each in measures}
@@ -112,7 +115,9 @@ def token_sections(results: Results) -> list[Section]:
     if "token_auroc" not in results.frames.metrics:
         return []
     caption = "Percent. How well the token logits tell the labelled spans and turns from the other tokens."
-    return _measure_sections(results, [Measure("Token AUROC", "token_auroc")], "Token AUROC", caption)
+    means = results.frames.metrics.groupby(["variant", "site", "category"])["token_auroc"].mean()
+    order = [Variant(*key) for key in means.sort_values(ascending=False).index]
+    return _measure_sections(results, [Measure("Token AUROC", "token_auroc")], "Token AUROC", caption, order)
 
 
 def variance_sections(results: Results) -> list[Section]:

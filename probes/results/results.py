@@ -35,6 +35,9 @@ class Results:
             found.setdefault(detector.key, []).append(number)
         return found
 
+    def first_seed(self, variant: Variant) -> Detector:
+        return self.detectors[self.variants[variant][0]]
+
     @property
     def categories(self) -> list[str]:
         """The detectors' categories. That of a detector without one is the empty text."""

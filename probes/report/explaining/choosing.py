@@ -65,12 +65,15 @@ def _from_the_top(scores_PE: np.ndarray) -> np.ndarray:
     return np.lexsort((places_PE.sum(axis=0), places_PE.min(axis=0)))
 
 
-def telling_rows(scores_PE: np.ndarray, labels_E: np.ndarray, limit: int) -> dict[str, list[int]]:
+def telling_rows(scores_PE: np.ndarray, labels_PE: np.ndarray, limit: int) -> dict[str, list[int]]:
     """Up to `limit` rows under their headings: mostly the worst mistakes, and some clear cases."""
     candidates = []
     for kind in _KINDS:
-        rows = np.flatnonzero(labels_E == kind.label)
-        order = _from_the_top(scores_PE[:, rows] if kind.highest_first else -scores_PE[:, rows])
+        rows = np.flatnonzero(labels_PE.max(axis=0) == kind.label)
+        signed_PE = scores_PE if kind.highest_first else -scores_PE
+        # A probe for one category makes no mistake by passing the positives of another.
+        signed_PE = np.where(labels_PE == kind.label, signed_PE, -np.inf)
+        order = _from_the_top(signed_PE[:, rows])
         for place, row in enumerate(rows[order[:limit]].tolist()):
             candidates.append(_Candidate(turn=place / kind.share, heading=kind.heading, row=row))
 

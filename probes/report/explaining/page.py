@@ -68,9 +68,9 @@ def explain(
         )
         log.info(notes[0])
 
-    labels_E = np.max([column.labels_E for column in columns], axis=0)
+    labels_PE = np.stack([column.labels_E for column in columns])
     scores_PE = np.stack([column.scores_E for column in columns])
-    groups = {"Chosen exchanges": asked} if asked else telling_rows(scores_PE, labels_E, chosen.limit)
+    groups = {"Chosen exchanges": asked} if asked else telling_rows(scores_PE, labels_PE, chosen.limit)
     cases = _cases(columns, opened, [row for rows in groups.values() for row in rows], chosen)
     readings = [reading for case in cases.values() for reading in case.readings]
     has_fnr = any(reading.scale.has_rates for reading in readings)
