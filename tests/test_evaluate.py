@@ -181,6 +181,14 @@ def test_renamed_probes_go_by_their_names(run, stores, tmp_path, second):
     assert {row["variant"] for row in read_csv(tmp_path / "report" / "summary.csv")} == {"old", "new"}
 
 
+def test_a_calibrated_copy_beside_its_run_is_the_guard_and_leaves_the_seeds_together(run, stores):
+    seeds = probes.load(sorted(run.glob("swim-*")))
+    guard = replace(seeds[0], name="guard", calibration={"threshold": 0.0})
+    results = probes.evaluate([*seeds, guard], stores["val"], device="cpu")
+    assert [row["variant"] for row in results.metrics] == ["swim", "swim", "guard"]
+    assert [member.name for member in results.guard.members] == ["guard"]
+
+
 def test_runs_are_told_apart_and_compared(run, stores, tmp_path):
     for name in ("before", "after"):
         (tmp_path / name).mkdir()

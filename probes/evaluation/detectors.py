@@ -31,15 +31,16 @@ def _in_layer_sweeps(probes: Sequence[Probe]) -> set[Probe]:
 
 def _variant_names(probes: Sequence[Probe], swept: set[Probe]) -> list[str]:
     """Seeds of one variant share a name. A probe that the user renamed, or that has a twin, goes by its own."""
-    copies = Counter((_kind(probe), probe.features.layers, probe.seed) for probe in probes)
+    renamed = {probe for probe in probes if len(probes) > 1 and f"seed{probe.seed}" not in probe.name}
+    copies = Counter((_kind(probe), probe.features.layers, probe.seed) for probe in probes if probe not in renamed)
+    with_twins = {(kind, layers) for (kind, layers, _seed), count in copies.items() if count > 1}
     names = []
     for probe in probes:
-        seed = f"seed{probe.seed}"
         layers = probe.features.layers
-        if len(probes) > 1 and seed not in probe.name:
+        if probe in renamed:
             names.append(probe.name)
-        elif copies[_kind(probe), layers, probe.seed] > 1:
-            names.append(probe.name.replace(f"-{seed}", ""))
+        elif (_kind(probe), layers) in with_twins:
+            names.append(probe.name.replace(f"-seed{probe.seed}", ""))
         else:
             name = f"{probe.run}/{_family(probe)}" if probe.run else _family(probe)
             if probe in swept:

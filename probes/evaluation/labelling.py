@@ -59,10 +59,10 @@ def labelling_rows(
     """The sheet's rows, by falling priority. Labels are in the data's own column and words, if it had such a column."""
     label_name = label_column or "label"
     score_names = ["score"] if len(probes) == 1 else [f"score_{probe.name}" for probe in probes]
-    own_names = {"id", label_name, "priority", "flagged", "exchange_text", *score_names}
+    own_names = {"id", label_name, "probe", "priority", "flagged", "exchange_text", *score_names}
     column_names = list(dict.fromkeys(name for item in items for name in item.columns))
     for name in own_names.intersection(column_names) - {"id", label_name}:
-        log.warning(f"The column '{name}' of the data is left out, since the sheet has its own of that name.")
+        log.warning(f"The column '{name}' of the data is left out, since files of scores use that name.")
     column_names = [name for name in column_names if name not in own_names]
 
     priority_E = priorities(probes, scores_PE)

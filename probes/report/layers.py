@@ -10,7 +10,7 @@ from probes.report.plots import COLOURS, Picture, finish, plot
 from probes.report.sections import METRIC_NAMES
 from probes.results import Results
 
-MOST_PLOTS = 12
+MOST_KINDS = 9  # of probes, each with two plots
 
 
 def by_layer(results: Results) -> pd.DataFrame:
@@ -27,8 +27,10 @@ def _layers(axes: Axes, title: str, rows: pd.DataFrame, metric: str) -> None:
     for number, (site, points) in enumerate(rows.sort_values("layer").groupby("site")):
         colour = COLOURS[number % len(COLOURS)]
         layers = points["layer"].astype(int)
-        legend[site] = axes.plot(layers, 100 * points["mean"], "-o", color=colour, markersize=3, clip_on=False)[0]
-        axes.fill_between(layers, 100 * points["low"], 100 * points["high"], color=colour, alpha=0.12, linewidth=0)
+        mean = 100 * points["mean"]
+        deviation = 100 * points["deviation"]
+        legend[site] = axes.plot(layers, mean, "-o", color=colour, markersize=3, clip_on=False)[0]
+        axes.fill_between(layers, mean - deviation, mean + deviation, color=colour, alpha=0.15, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="Layer", ylabel=f"{METRIC_NAMES[metric]}, %")
     bottom, top = axes.get_ylim()
@@ -38,9 +40,10 @@ def _layers(axes: Axes, title: str, rows: pd.DataFrame, metric: str) -> None:
 
 
 def layer_curves(results: Results) -> Iterator[Picture]:
-    """For each kind of probe, a line for each site: in log-space AUROC, and in AUROC."""
-    kinds = list(by_layer(results).groupby(["category", "run", "family"], sort=False))
-    for names, rows in kinds[: MOST_PLOTS // 2]:
+    """For each of the leading kinds of probe, a line for each site: in log-space AUROC, and in AUROC."""
+    highest_first = by_layer(results).sort_values("mean", ascending=False)
+    kinds = list(highest_first.groupby(["category", "run", "family"], sort=False))
+    for names, rows in kinds[:MOST_KINDS]:
         for metric in ("log_auroc", "auroc"):
             title = f"{METRIC_NAMES[metric]} by layer: {', '.join(filter(None, names))}"
             yield Picture(title, _layers(title, rows[rows["metric"] == metric], metric))

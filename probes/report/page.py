@@ -86,7 +86,7 @@ def _findings(results: Results) -> list[Chapter]:
         ),
         Chapter(
             title="Layers",
-            intro=f"A probe on each single layer, on {results.overall}. Bands are 95% intervals. "
+            intro=f"A probe on each single layer, on {results.overall}. Any band is the deviation over seeds. "
             "A layer that is picked from these plots needs fresh data to be judged on.",
             pictures=list(layer_curves(results)),
             is_diagnostic=False,

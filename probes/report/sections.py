@@ -66,6 +66,3 @@ class Section(NamedTuple):
                 screenfuls.append(list(names))
             screenfuls[-1].append(column)
         return screenfuls
-
-    def __str__(self) -> str:
-        return self.markdown()

@@ -16,8 +16,8 @@ def verdict(results: Results) -> list[str]:
     guard = results.guard
     if guard is None:
         return [
-            "There is no guard: none of these probes streams, so none can watch generation. "
-            "Fit one that does, such as turn-attention."
+            "There is no guard, since none of these probes can be deployed. "
+            "Fit one that streams, such as turn-attention, to watch generation."
         ]
     probes = guard.probes
     paragraphs = [" ".join([*_identity(probes), *_choice(results, guard)])]
@@ -63,10 +63,12 @@ def _identity(probes: list[Probe]) -> list[str]:
 def _choice(results: Results, guard: Guard) -> list[str]:
     run = guard.members[0].run
     rivals = [detector for detector in results.detectors if detector.streaming and detector.run == run]
-    if len(rivals) == len(guard.members):
-        return []
-    of_run = f" of {run}, the last run named" if run else ""
-    return [f"It was chosen on validation data, from the {len(rivals)} streaming probes{of_run}."]
+    if guard.threshold is not None:
+        rivals = [detector for detector in rivals if detector.threshold is not None]
+    sentences = [f"It is from {run}, the last run named."] if run else []
+    if len(rivals) > len(guard.members):
+        sentences.append(f"It was chosen on validation data, from {len(rivals)} streaming probes.")
+    return sentences
 
 
 def _bounds(probes: list[Probe]) -> list[Calibration]:
