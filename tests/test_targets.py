@@ -265,3 +265,18 @@ def test_stores_of_two_encodings_train_together_only_if_those_say_nothing_of_the
     with pytest.raises(UserError, match="same --encoding"):
         plan_fit([store.select(benign), coarse.select(flagged)], None, FitSettings())
     assert plan_fit([store.select(benign), store.select(flagged)], None, FitSettings()).wanted
+
+
+def test_old_stores_train_together_only_if_their_frames_say_nothing_of_the_label(tmp_path):
+    negatives, positives = (actcache.open(FIXTURES / f"{name}.zarr") for name in ("negatives", "positives"))
+    with pytest.raises(UserError, match=r"actcache upgrade \S*negatives.zarr \S*positives.zarr"):
+        plan_fit([negatives, positives], None, FitSettings())
+    one = actcache.open(FIXTURES / "store.zarr")
+    assert one.frame_depends_on_rows and plan_fit(one, one, FitSettings()).wanted
+
+    mixed = []
+    for old in (negatives, positives):
+        copy = shutil.copytree(old.files.location, tmp_path / old.name)
+        mixed.append(actcache.relabel(copy, [{"id": id, "label": number % 2} for number, id in enumerate(old.ids)]))
+    assert mixed[0].frame_digest != mixed[1].frame_digest
+    assert probes.fit(mixed, tmp_path / "run", **QUICK)

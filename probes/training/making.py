@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import cache, partial
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -149,7 +148,7 @@ class _ProbeMaker:
             "curves": trained.curves,
             "bank_size": trained.bank_size,
             "bank_seconds": trained.bank_seconds,
-            "versions": {"actcache": actcache.__version__, "torch": version("torch")},
+            "versions": {"actcache": actcache.__version__, "torch": str(torch.__version__)},
         }
         # A token probe's curve is of tokens. This loss is of rows, so that every aggregator can be compared.
         if labels.any() and not labels.all():
