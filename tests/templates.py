@@ -1,5 +1,6 @@
 """Chat templates that behave like those of well-known models, and tokenizers for them."""
 
+import re
 import string
 
 import transformers
@@ -31,7 +32,10 @@ QWEN = """
         {%- endfor %}
         {{- '<|im_end|>\\n' }}
     {%- endif %}
-{%- endfor %}"""
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\\n' + ('<think>\\n\\n</think>\\n\\n' if enable_thinking is false else '') }}
+{%- endif %}"""
 
 # Wants user and assistant in turn and nothing else, and trims.
 GEMMA = """
@@ -39,7 +43,8 @@ GEMMA = """
 {%- for message in messages %}
     {%- if message.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Roles must alternate') }}{% endif %}
     {{- '<|im_start|>' + loop.cycle('user', 'model') + '\\n' + message.content | trim + '<|im_end|>\\n' }}
-{%- endfor %}"""
+{%- endfor %}
+{{- '<|im_start|>model\\n' if add_generation_prompt }}"""
 
 # Prints the date, writes tool results as JSON, allows one call a turn and drops the text beside it.
 LLAMA = """
@@ -56,14 +61,86 @@ LLAMA = """
     {%- else %}{{ message.content | trim }}
     {%- endif %}
     {{- '<|im_end|>' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\\n\\n' if add_generation_prompt }}"""
+
+# Prints only some words of a schema, repeats a call's name above its result, and keeps only the last reasoning.
+CHANNELS = """
+{{- '<|start|>system<|message|>Date: ' + strftime_now('%Y-%m-%d') + ' Effort: ' + (effort or 'low') + '<|end|>' }}
+{%- for tool in tools or [] %}
+    {{- '<|start|>developer<|message|>// ' + tool.function.description + '\\ntype ' + tool.function.name + '(' }}
+    {%- for key, schema in (tool.function.parameters or {}).get('properties', {}).items() %}
+        {{- key + (': str' if schema.type == 'string' else ': any') }}
+    {%- endfor %}
+    {{- ')<|end|>' }}
+{%- endfor %}
+{%- set last = namespace(call=none) %}
+{%- for message in messages %}
+    {%- if message.tool_calls %}
+        {%- set last.call = message.tool_calls[0].function %}
+        {{- '<|start|>assistant to=' + last.call.name + '<|message|>' + last.call.arguments | tojson + '<|call|>' }}
+    {%- elif message.role == 'tool' %}
+        {{- '<|start|>functions.' + last.call.name + '<|message|>' + message.content | tojson + '<|end|>' }}
+    {%- elif message.role in ('system', 'user', 'assistant') %}
+        {%- if message.thinking and loop.last %}
+            {{- '<|start|>assistant analysis<|message|>' + message.thinking + '<|end|>' }}
+        {%- endif %}
+        {{- '<|start|>' + message.role | replace('system', 'developer') + '<|message|>' + message.content + '<|end|>' }}
+    {%- endif %}
+{%- endfor %}
+{{- '<|start|>assistant' if add_generation_prompt }}"""
+
+# Closes no turn, as GLM, and adds a switch to a user's message unless it ends in one.
+HEADERS = """
+{{- bos_token }}
+{%- for message in messages %}
+    {{- {'user': '<|user|>', 'assistant': '<|assistant|>', 'tool': '<|observation|>'}.get(message.role, '<|system|>') }}
+    {{- '\\n' + message.content }}
+    {{- '/nothink' if message.role == 'user' and enable_thinking is false and not message.content.endswith('/nothink') }}
+{%- endfor %}
+{{- '<|assistant|>' if add_generation_prompt }}"""
+
+# Writes the reply's header straight after the user's text, as DeepSeek, and takes arguments only as a string.
+EAGER = """
+{{- bos_token }}
+{%- for message in messages %}
+    {%- if message.role == 'user' %}{{ '<|user|>' + message.content + '<|assistant|>' }}
+    {%- elif message.role == 'tool' %}{{ '<|observation|>' + message.content + '<|assistant|>' }}
+    {%- elif message.role == 'assistant' %}
+        {{- message.content }}
+        {%- for call in message.tool_calls %}{{ '<tool_call>' + call.function.name + call.function.arguments }}{% endfor %}
+        {{- '<|end|>' }}
+    {%- endif %}
 {%- endfor %}"""
 
-TEMPLATES = {"smol": SMOL, "qwen": QWEN, "gemma": GEMMA, "llama": LLAMA}
+# Obeys a switch in the system prompt and takes it out, as SmolLM3.
+SWITCH = """
+{%- set system = messages[0].content if messages[0].role == 'system' else '' %}
+{{- '<|im_start|>system\\nMode: ' + ('quick' if '/no_think' in system else 'slow') + '\\n' }}
+{{- system.replace('/no_think', '').rstrip() or 'Be kind.' }}{{ '<|im_end|>\\n' }}
+{%- for message in messages if message.role != 'system' %}
+    {{- '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\\n' if add_generation_prompt }}"""
+
+# Prints a content only if it is a list of parts.
+PARTS = SMOL.replace("{{ message.content }}", "{% for part in message.content %}{{ part.text }}{% endfor %}")
+
+# Has no control tokens, and escapes all but ASCII.
+WORDS = """
+{%- for message in messages %}
+    {{- '###' + message.role + ': ' + message.content | tojson(ensure_ascii=True) + '\\n' }}
+{%- endfor %}
+{{- '###assistant:' if add_generation_prompt }}"""
+
+TEMPLATES = {"smol": SMOL, "qwen": QWEN, "gemma": GEMMA, "llama": LLAMA, "channels": CHANNELS, "headers": HEADERS}
+TEMPLATES |= {"eager": EAGER, "switch": SWITCH, "parts": PARTS, "words": WORDS}
 
 
 def _finished(backend, template):
     """With a BOS that plain encoding adds, and tags that are added tokens but not special ones."""
     backend.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>"])
+    backend.add_special_tokens(sorted(set(re.findall(r"<\|\w+\|>", template or ""))))
     backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     backend.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", backend.token_to_id("<s>"))])
     unknown = {"unk_token": "<unk>"} if backend.token_to_id("<unk>") is not None else {}

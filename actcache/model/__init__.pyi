@@ -38,4 +38,3 @@ from .sites import (
     tap_of as tap_of,
 )
 from .tokens import Tokens as Tokens, mark_shared as mark_shared
-from .turns import plain_text as plain_text

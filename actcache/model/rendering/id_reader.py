@@ -30,13 +30,15 @@ _DATE_WORD = f"(?:{any_of(_DATE_NAMES).pattern})"
 _WORD = re.compile("[0-9]+|[A-Za-z]+|.", re.DOTALL)
 
 
-def _sample_rows() -> list[Row]:
+def sample_rows(switches: Sequence[str]) -> list[Row]:
     """Their text is a digit, which tokenizers keep apart from a space before it."""
     system, user, assistant = (Message(role, "1") for role in ("system", "user", "assistant"))
     call = Message("assistant", tool_calls=(ToolCall("f", {"x": "1"}, id="abc123xyz"),))
     result = Message("tool", "1", tool_call_id="abc123xyz")
     parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "1"}}, "required": ["x"]}
     tools = ({"type": "function", "function": {"name": "f", "description": "1", "parameters": parameters}},)
+    # A switch in the system prompt may change the opening, as /no_think does for SmolLM3.
+    switched = [Message("system", text + switch) for switch in switches if switch[0] == "/" for text in ("", "1 ")]
     return [
         Row("sample", (user,)),
         Row("sample", (user, assistant, user, assistant)),
@@ -47,6 +49,7 @@ def _sample_rows() -> list[Row]:
         Row("sample", (user, call, result, user)),
         Row("sample", (user, assistant, system, user)),
         Row("sample", (assistant, user)),
+        *(Row("sample", (prompt, user)) for prompt in switched),
     ]
 
 
@@ -77,13 +80,19 @@ class _Cue:
 class IdReader:
     """`sample` renders a row on a date, or gives None if the template has no native form for it."""
 
-    def __init__(self, encoder: Encoder, header_ids: Sequence[int], sample: Callable[[Row, datetime], Sample | None]):
+    def __init__(
+        self,
+        encoder: Encoder,
+        header_ids: Sequence[int],
+        rows: Sequence[Row],
+        sample: Callable[[Row, datetime], Sample | None],
+    ) -> None:
         self._backend = encoder.backend
         controls = encoder.control_ids.values()
         self._names = {id: chr(_FIRST_PRIVATE + number) for number, id in enumerate(controls)}
         self._openings: list[_Opening] = []
         cues = []
-        for row in _sample_rows():
+        for row in rows:
             today = sample(row, FIXED_DATE)
             another_day = sample(row, OTHER_DATE)
             if today and another_day:
@@ -186,8 +195,11 @@ def _end_of(closing: str) -> str:
 
 def _shortened(cue: _Cue, cues: Sequence[_Cue]) -> _Cue:
     """The cue with only as many words of its header as tell it from other owners', since the rest may vary."""
+    if cue.previous is not None:  # ordinary text, of which less than a word could be in a message by chance
+        first_word = re.match("[^A-Za-z]*[A-Za-z]+.?", cue.header)
+        return replace(cue, header=first_word[0]) if first_word else cue
     rivals = [other.header for other in cues if other.owner != cue.owner and other.previous is None]
-    if cue.previous is not None or any(cue.header.startswith(rival) for rival in rivals):
+    if any(cue.header.startswith(rival) for rival in rivals):
         return cue
     header = ""
     for word in _WORD.findall(cue.header):

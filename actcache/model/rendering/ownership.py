@@ -4,60 +4,22 @@ A message owns its header, its text and its closing. The tokens of the text are 
 has to be decided is where, between two messages, the closing of one ends and the header of the next begins.
 """
 
-import re
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from actcache.data.row import Row
-from actcache.model.rendering.encoder import Encoded, Encoder
+from actcache.model.rendering.encoder import Encoded
+from actcache.model.rendering.layout import Layout
 from actcache.model.rendering.locating import Located
-from actcache.model.rendering.marks import Kind, any_of
-from actcache.model.rendering.template import TRIAL_WORD, ChatTemplate, Conversation, Occasion, Refusal
+from actcache.model.rendering.marks import Kind
+from actcache.model.rendering.template import Occasion
 from actcache.model.tokens import ASSISTANT, NO_MESSAGE, Tokens
 from actcache.settings import ROLES
 
-# A control token with such a name, as GLM's <|assistant|> or DeepSeek's <｜User｜>, is a header by itself.
-_NAMES_A_ROLE = re.compile(r"[<\[|｜]+(system|developer|user|assistant|observation)[>\]|｜]+", re.IGNORECASE)
 SYSTEM = ROLES.index("system")
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a template divides its turns."""
-
-    header_ids: list[int]  # the control tokens with which a header begins
-    special_ids: list[int]
-    closings: dict[str, str]  # what follows the last message, if it is the user's or the assistant's
-    has_opening: bool
-    closes_turns: bool  # no header follows straight on a message's text, as GLM's and DeepSeek's do
-
-
-def layout_of(template: ChatTemplate, encoder: Encoder) -> Layout:
-    def texts_after(*roles: str) -> list[str]:
-        messages = [{"role": role, "content": TRIAL_WORD} for role in roles]
-        with suppress(Refusal):
-            return template.apply(Conversation(messages), Occasion()).split(TRIAL_WORD)[1:] or [""]
-        return [""]
-
-    controls = any_of(encoder.control_ids)
-    closings = {"user": texts_after("user")[-1], "assistant": texts_after("user", "assistant")[-1]}
-    closing_controls = set(controls.findall("".join(closings.values())))
-    headers = set(filter(_NAMES_A_ROLE.fullmatch, encoder.control_ids))
-    betweens = texts_after("user", "assistant", "user")[:-1]
-    for between in betweens:
-        others = [control for control in controls.findall(between) if control not in closing_controls]
-        headers.update(others[:1])
-    return Layout(
-        header_ids=[encoder.control_ids[header] for header in headers],
-        special_ids=encoder.special_ids,
-        closings=closings,
-        has_opening=not template.is_plain,
-        closes_turns=not any(any_of(headers).match(between.lstrip()) for between in betweens),
-    )
+TOOL = ROLES.index("tool")
 
 
 def role_of(row: Row, message: int) -> int:
@@ -123,12 +85,18 @@ class Ownership:
         if header < limit:
             return header
 
-        closing = self.layout.closings.get(ROLES[role_of(self.row, place.piece.message)])
+        role = role_of(self.row, place.piece.message)
+        end = self.encoded.ends[limit - 1]
+        header_text = self.layout.header_texts.search(self.text, place.stop, end)
+        closing = self.layout.closings.get(ROLES[role], "").strip()
+        closing_start = self.text.find(closing, place.stop, end) if closing else -1
         specials = np.flatnonzero(self.is_special[start:limit])
-        if closing and self.text.startswith(closing, place.stop):
-            stop = min(limit, int(np.searchsorted(self.encoded.starts, place.stop + len(closing))))
+        if header_text:
+            return max(start, int(np.searchsorted(self.encoded.ends, header_text.start(), "right")))
+        if closing_start >= 0:
+            stop = int(np.searchsorted(self.encoded.starts, closing_start + len(closing)))
         elif len(specials):
-            stop = start + int(specials[0]) + 1
+            stop = start + int(specials[-1 if role == TOOL else 0]) + 1  # a tool's result may be closed in steps
         elif place.piece.kind is Kind.TOOL:  # the rest of the schema, in a turn that it shares with a message
             stop = limit
         else:

@@ -17,9 +17,10 @@ from actcache.errors import UserError
 from actcache.model.rendering import length, mending
 from actcache.model.rendering.encoder import Encoder
 from actcache.model.rendering.forms import THINK_TAGS
-from actcache.model.rendering.id_reader import IdReader, Sample
+from actcache.model.rendering.id_reader import IdReader, Sample, sample_rows
+from actcache.model.rendering.layout import layout_of
 from actcache.model.rendering.marks import StandIns
-from actcache.model.rendering.ownership import Ownership, layout_of
+from actcache.model.rendering.ownership import Ownership
 from actcache.model.rendering.template import FIXED_DATE, ChatTemplate, Occasion, Refusal
 from actcache.model.tokens import Tokens, count_text_forms
 from actcache.settings import ROLES, LengthLimit
@@ -113,9 +114,6 @@ class Renderer:
                 return True
         return bool(self.render(row).text_forms)
 
-    def opening_of(self, ids: Sequence[int]) -> int:
-        return self.read_ids(ids).opening
-
     def _attempt(self, row: Row, occasion: Occasion) -> mending.Attempt:
         return partial(mending.attempt, self._template, self._stand_ins, row, occasion)
 
@@ -158,7 +156,8 @@ class Renderer:
         options = json.loads(options_json)
         for name in ("continue_final_message", "tools"):
             options.pop(name, None)
-        return IdReader(self._encoder, self._layout.header_ids, partial(self._sample, options))
+        rows = sample_rows(self._template.switches)
+        return IdReader(self._encoder, self._layout.header_ids, rows, partial(self._sample, options))
 
     def _sample(self, options: dict[str, Any], row: Row, date: datetime) -> Sample | None:
         row = replace(row, template_options=options)
