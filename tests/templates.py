@@ -96,7 +96,8 @@ HEADERS = """
 {%- for message in messages %}
     {{- {'user': '<|user|>', 'assistant': '<|assistant|>', 'tool': '<|observation|>'}.get(message.role, '<|system|>') }}
     {{- '\\n' + message.content }}
-    {{- '/nothink' if message.role == 'user' and enable_thinking is false and not message.content.endswith('/nothink') }}
+    {%- set adds = message.role == 'user' and enable_thinking is false %}
+    {{- '/nothink' if adds and not message.content.endswith('/nothink') }}
 {%- endfor %}
 {{- '<|assistant|>' if add_generation_prompt }}"""
 
@@ -108,7 +109,9 @@ EAGER = """
     {%- elif message.role == 'tool' %}{{ '<|observation|>' + message.content + '<|assistant|>' }}
     {%- elif message.role == 'assistant' %}
         {{- message.content }}
-        {%- for call in message.tool_calls %}{{ '<tool_call>' + call.function.name + call.function.arguments }}{% endfor %}
+        {%- for call in message.tool_calls %}
+            {{- '<tool_call>' + call.function.name + call.function.arguments }}
+        {%- endfor %}
         {{- '<|end|>' }}
     {%- endif %}
 {%- endfor %}"""

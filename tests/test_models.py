@@ -1,154 +1,111 @@
-"""Stored activations are the model's own, and a model that cannot give them is refused."""
+"""A model is run with no waste, and one that cannot give right activations is refused."""
 
-import gc
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 import actcache
 from actcache import UserError
+from actcache.data import read_row
 from actcache.encodings import ENCODINGS
-from actcache.extraction import recorder
-from actcache.model.loading import load_model, weight_signature
+from actcache.model import Backbone, Forward, LanguageModel, hooked, mark_shared, weight_signature
+from actcache.model.loading import check_config
+from actcache.model.sites import collect
 from actcache.settings import SITES, ModelSpec
 from tests import tiny
-
-PROMPT = {"role": "system", "content": "Answer in few words, and name no animals at all."}
-ROWS = tiny.rows(5) + [row | {"messages": [PROMPT, *row["messages"]]} for row in tiny.rows(3, seed=1)]
-HYBRID = tiny.FAMILIES["qwen3_moe"] | {
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    "shared_expert_intermediate_size": 8,
-    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 4),
-    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
-}
+from tests.test_families import PROMPT, ROWS, from_the_stream, on_cpu, plainly_loaded
 
 
 @pytest.fixture
 def extract(tmp_path):
     def extract(model, rows=ROWS, name="store", **options):
-        options = {"encoding": "bf16", "device": "cpu", "part_tokens": 512, "workers": workers} | options
+        options = {"encoding": "bf16", "device": "cpu"} | options
         return actcache.extract(rows, model, tmp_path / f"{name}.zarr", **options)
 
-    workers = actcache.Workers()  # left open, so that the model loads once
-    gc.freeze()  # each change of model collects garbage, which is slow with all of transformers to search
     return extract
 
 
-def plain_hooks(folder, store, rows=ROWS, adapter=None):
-    """What `tiny.values` should give, from one whole forward pass for each row."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    tokenizer, family = transformers.AutoTokenizer.from_pretrained(folder), model.config.model_type
-    layers, seen, expected = model.transformer.h if family == "gpt2" else model.model.layers, [], []
-    for layer in layers:
-        if family.startswith("gemma"):
-            blocks = layer.post_attention_layernorm, layer.post_feedforward_layernorm
-        else:
-            blocks = next(block for name, block in layer.named_children() if name.endswith("attn")), layer.mlp
-        for block in (*blocks, layer):
-            block.register_forward_hook(lambda _, __, out: seen.append(out[0] if isinstance(out, tuple) else out))
-    if adapter:
-        import peft
-
-        model = peft.PeftModel.from_pretrained(model, adapter)
-    for row, exchange in zip(rows, store, strict=True):
-        if tokenizer.chat_template:
-            ids = tokenizer.apply_chat_template(row["messages"], return_dict=False)
-        else:
-            ids = tokenizer.encode(row["text"])
-        length = len(exchange.token_ids)
-        assert ids[-length:] == exchange.token_ids
-        seen.clear()
-        with torch.no_grad():
-            model(input_ids=torch.tensor([ids]))
-        expected.append(torch.cat(seen).unflatten(0, (-1, 3)).permute(1, 2, 0, 3)[:, -length:])
-    return torch.cat(expected, 1)
+def expected_values(folder, rows, family="llama"):
+    """What `tiny.values` should give, from one plain pass for each row."""
+    plain, renderer = plainly_loaded(folder, family), LanguageModel(on_cpu(folder)).renderer
+    exchanges = [renderer.render(read_row(row)) for row in rows]
+    values = [from_the_stream(plain, tokens.ids)[:, :, tokens.opening :] for tokens in exchanges]
+    return torch.cat(values, dim=2).transpose(1, 2)
 
 
 def assert_same_in_bf16(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=2**-7, atol=1e-4)
 
 
-@pytest.fixture
-def passes(monkeypatch):
-    """The name and input shape of each embedding and decoder layer that runs, and of the final norm and head."""
-    seen = []
-
-    def load(spec):
-        loaded = load_model(spec)
-        parts = {"embedding": loaded.model.embed_tokens, "norm": loaded.model.norm, "head": loaded.lm_head}
-        for name, module in (parts | dict(enumerate(loaded.model.layers))).items():
-            module.register_forward_pre_hook(lambda _, inputs, name=name: seen.append((name, inputs[0].shape)))
-        return loaded
-
-    calibrate = recorder.Recorder.calibrate
-    monkeypatch.setattr(recorder, "load_model", load)
-    monkeypatch.setattr(recorder.Recorder, "calibrate", lambda *arguments: (calibrate(*arguments), seen.clear())[0])
-    recorder.release_model()
-    yield seen
-    recorder.release_model()
-
-
-@pytest.mark.parametrize("adapted", [False, True], ids=["base", "lora"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_stored_activations_match_plain_hooks(family, adapted, extract, tmp_path):
-    folder = tiny.save_model(tmp_path / "model", family)
-    adapter = tiny.save_adapter(tmp_path / "adapter", folder) if adapted else None
-    store = extract(folder, adapter=adapter)
-    attn, mlp, resid = stored = tiny.values(store)
-    assert_same_in_bf16(stored, plain_hooks(folder, store, adapter=adapter))
-    terms = torch.stack([resid[:, :-1], attn[:, 1:], mlp[:, 1:], -resid[:, 1:]])
-    assert (terms.sum(0).abs() <= 2**-8 * terms.abs().sum(0) + 1e-6).all()
-    if adapted:
-        assert not torch.allclose(stored, plain_hooks(folder, store), atol=0.05)
-        assert store.manifest.signature == weight_signature(load_model(ModelSpec(str(folder), dtype="bfloat16")))
-
-
-@pytest.mark.parametrize("layers", [[0], [0, 1, 2]])
-def test_a_hybrid_matches_plain_hooks(layers, extract, tmp_path):
-    folder = tiny.save_model(tmp_path / "model", "qwen3_next", **HYBRID)
-    store = extract(folder, layers=layers)
-    assert_same_in_bf16(tiny.values(store), plain_hooks(folder, store)[:, :, layers])
+def test_stored_activations_are_the_models_own_whatever_the_batch(model, extract):
+    expected = expected_values(model, ROWS)
+    assert_same_in_bf16(tiny.values(extract(model)), expected)
+    assert_same_in_bf16(tiny.values(extract(model, name="alone", batch_tokens=1)), expected)
 
 
 def test_a_base_model_stores_all_of_a_text(extract, tmp_path):
     folder, rows = tiny.save_model(tmp_path / "model", "gpt2", template=None), [{"text": "tea and maps"}, {"text": "a"}]
     store = extract(folder, rows)
     assert [row.text for row in store] == ["tea and maps", "a"]
-    assert_same_in_bf16(tiny.values(store), plain_hooks(folder, store, rows))
+    assert_same_in_bf16(tiny.values(store), expected_values(folder, rows, "gpt2"))
 
 
-def test_gemma_2_keeps_its_soft_capping(extract, tmp_path):
-    capped = tiny.save_model(tmp_path / "capped", "gemma2")
-    uncapped = tiny.save_model(tmp_path / "uncapped", "gemma2", attn_logit_softcapping=None)
-    store = extract(capped)
-    assert not torch.allclose(tiny.values(store), plain_hooks(uncapped, store), atol=0.05)
+def test_a_store_can_hold_a_site_that_is_zero_in_some_layers(extract, tmp_path):
+    folder = tiny.save_model(tmp_path / "model", "nemotron_h")
+    stored = tiny.values(extract(folder, ROWS[:1], encoding="int8"))
+    assert not stored[SITES.index("mlp"), :, 0].any()
+    assert relative_error(stored, expected_values(folder, ROWS[:1], "nemotron_h")) < 0.03
 
 
-def test_no_value_depends_on_its_batch(model, extract):
-    together = extract(model)
-    assert_same_in_bf16(tiny.values(extract(model, name="alone", batch_tokens=1, seed=1)), tiny.values(together))
-    assert_same_in_bf16(tiny.values(extract(model, ROWS[-1:], "lone")), tiny.values(together.select([-1])))
+def passes(model, rows, layers):
+    """The rendered rows, and the name and input shape of each embedding, layer, final norm and head that runs."""
+    loaded = LanguageModel(on_cpu(model))
+    forward = Forward(Backbone(loaded.model), SITES, layers, lambda *found: found[2:], batch_tokens=1)
+    decoder, seen = loaded.model.model, []
+    parts = {"embedding": decoder.embed_tokens, "norm": decoder.norm, "head": loaded.model.lm_head}
+    for name, module in (parts | dict(enumerate(decoder.layers))).items():
+        module.register_forward_pre_hook(lambda _, inputs, name=name: seen.append((name, inputs[0].shape)))
+    exchanges = mark_shared([loaded.renderer.render(read_row(row)) for row in rows])
+    list(forward.run(exchanges))
+    return exchanges, seen
 
 
-@pytest.mark.parametrize("rows", [ROWS[:5], ROWS[5:]], ids=["opening", "system prompt"])
-def test_a_shared_prefix_is_computed_once(model, extract, passes, rows):
-    store = extract(model, rows, batch_tokens=1)  # so that there is no padding
-    whole = [tiny.tokenizer().apply_chat_template(row["messages"], return_dict=False) for row in rows]
-    prefix = store[0].table["shared"][0]
-    assert prefix >= len("Be kind." if rows[0] is ROWS[0] else PROMPT["content"]) + len("system")
-    computed = sum(shape.numel() for name, shape in passes if name == "embedding")
-    assert computed == sum(map(len, whole)) - prefix * (len(rows) - 1)
+@pytest.mark.parametrize(("rows", "text"), [(ROWS[3:], "Be kind."), (ROWS[:3], PROMPT["content"])])
+def test_a_shared_opening_or_system_prompt_is_computed_once(model, rows, text):
+    exchanges, seen = passes(model, rows, [0])
+    prefix = exchanges[0].shared
+    assert prefix >= len(text) + len("system")
+    computed = sum(shape.numel() for name, shape in seen if name == "embedding")
+    assert computed == sum(len(tokens.ids) for tokens in exchanges) - prefix * (len(rows) - 1)
 
 
-def test_one_pass_serves_all_sites_and_stops_after_the_last_wanted_layer(model, extract, passes):
-    store = extract(model, ROWS[:1], layers=1)
-    assert [name for name, _ in passes] == ["embedding", 0, 1] * 2  # the opening, then the row
-    assert_same_in_bf16(tiny.values(store), plain_hooks(model, store, ROWS[:1])[:, :, [1]])
+def test_one_pass_serves_all_sites_and_stops_after_the_last_wanted_layer(model):
+    _, seen = passes(model, ROWS[3:4], [1])
+    assert [name for name, _ in seen] == ["embedding", 0, 1] * 2  # the opening, then the row
+
+
+def test_hooks_see_only_their_own_threads_passes(model):
+    loaded = LanguageModel(on_cpu(model)).model
+    inputs = [torch.arange(start, start + 6)[None] for start in range(0, 80, 10)]
+    expected = [collect(loaded, ids)["mlp"] for ids in inputs]
+    together = threading.Barrier(len(inputs))
+
+    def run(ids):
+        together.wait()
+        return [collect(loaded, ids)["mlp"] for _ in range(5)]
+
+    seen = []
+    with hooked(loaded, SITES, [0], lambda *found: seen.append(found)), ThreadPoolExecutor(len(inputs)) as threads:
+        results = list(threads.map(run, inputs))
+    assert not seen
+    for repeats, alone in zip(results, expected, strict=True):
+        torch.testing.assert_close(repeats, [alone] * 5)
+    assert not any(module._forward_hooks for module in loaded.modules())
 
 
 def edited(model, tmp_path, edit):
@@ -156,6 +113,12 @@ def edited(model, tmp_path, edit):
     weights = load_file(folder / "model.safetensors")
     edit(weights)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def configured(model, tmp_path, **changes):
+    folder = shutil.copytree(model, tmp_path / "configured")
+    (folder / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | changes))
     return folder
 
 
@@ -175,18 +138,29 @@ def with_adapter_inside(model, tmp_path):
     return tiny.save_adapter(shutil.copytree(model, tmp_path / "both"), model)
 
 
+def quantised(**settings):
+    return lambda model, path: configured(model, path, quantization_config=settings)
+
+
 UP = "model.layers.1.mlp.up_proj.weight"
-UNUSABLE = {
-    "do not add up": lambda _, path: tiny.save_model(path / "m", "bloom"),
+UNUSABLE_BY_CONFIG = {
     "not causal": lambda _, path: tiny.save_model(path / "m", "gemma3_text", use_bidirectional_attention=True),
     "no known mlp block": lambda _, path: tiny.save_model(path / "m", "bert", is_decoder=True),
+    "both a model and an adapter": with_adapter_inside,
+    "no folder": lambda _, path: path / "absent",
+    "not installed.*bitsandbytes": quantised(quant_method="bitsandbytes", load_in_4bit=True),
+    "gptq, needs a library": quantised(quant_method="gptq", bits=4),
+    "awq, needs a library": quantised(quant_method="awq", bits=4),
+    "not installed.*compressed.tensors": quantised(quant_method="compressed-tensors"),
+    "with zebra, which transformers cannot load": quantised(quant_method="zebra"),
+}
+UNUSABLE = UNUSABLE_BY_CONFIG | {
+    "do not add up": lambda _, path: tiny.save_model(path / "m", "bloom"),
     "tokens that the model lacks": lambda _, path: tiny.save_model(path / "m", vocab_size=200, pad_token_id=0),
     "lacks 1 weights": lambda model, path: edited(model, path, lambda weights: weights.pop(UP)),
     "non-finite": lambda model, path: edited(model, path, lambda weights: weights[UP].fill_(torch.nan)),
     "Pickled weights are not read": pickled,
     "Cannot load": cut_short,
-    "both a model and an adapter": with_adapter_inside,
-    "no folder": lambda _, path: path / "absent",
 }
 
 
@@ -197,11 +171,56 @@ def test_an_unusable_model_is_refused_and_leaves_nothing(message, model, extract
     assert not (tmp_path / "store.zarr").exists()
 
 
-@pytest.mark.parametrize("other", [{"num_hidden_layers": 4}, {"hidden_size": 32}])
-def test_another_models_adapter_is_refused(other, model, extract, tmp_path):
+@pytest.mark.parametrize("message", UNUSABLE_BY_CONFIG)
+def test_the_config_alone_shows_some_models_to_be_unusable(message, model, tmp_path):
+    folder = UNUSABLE[message](model, tmp_path)
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    with pytest.raises(UserError, match=message):
+        check_config(on_cpu(folder), SITES)
+
+
+def test_a_model_that_is_not_causal_is_known_by_its_behaviour_too(tmp_path):
+    with pytest.raises(UserError, match="not causal"):
+        Backbone(LanguageModel(on_cpu(tiny.save_model(tmp_path, "bert"))).model)
+
+
+def test_an_fp8_checkpoint_loads(model, tmp_path):
+    def quantise(weights):
+        for name in [name for name in weights if name.endswith("proj.weight")]:
+            scale = weights[name].abs().max() / 448
+            weights[f"{name}_scale_inv"] = scale.expand(len(weights[name]) // 8, weights[name].shape[1] // 8).clone()
+            weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
+
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
+    folder = configured(edited(model, tmp_path, quantise), tmp_path, quantization_config=settings)
+    check_config(on_cpu(folder), SITES)
+    loaded, exact = (Backbone(LanguageModel(on_cpu(each)).model, SITES).model for each in (folder, model))
+    ids = torch.arange(10)[None]
+    assert 0 < relative_error(collect(loaded, ids)["resid"], collect(exact, ids)["resid"]) < 0.15
+
+
+def test_a_checkpoints_use_cache_false_is_overridden(tmp_path):
+    loaded = LanguageModel(on_cpu(tiny.save_model(tmp_path, use_cache=False))).model
+    assert loaded.generation_config.use_cache
+    assert Backbone(loaded).shares
+
+
+def test_a_template_that_only_the_processor_has_is_used(tmp_path):
+    folder = tiny.save_model(tmp_path, template=None)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHATML}))
+    assert LanguageModel(on_cpu(folder)).tokenizer.chat_template == tiny.CHATML
+
+
+def test_the_signature_ignores_the_dtype_and_the_adapter(model, tmp_path):
+    adapted = ModelSpec(str(model), adapter=str(tiny.save_adapter(tmp_path, model)), device="cpu", dtype="bfloat16")
+    assert weight_signature(LanguageModel(adapted).model) == weight_signature(LanguageModel(on_cpu(model)).model)
+
+
+@pytest.mark.parametrize("other", [{"num_hidden_layers": 4}, {"num_hidden_layers": 2}, {"hidden_size": 32}])
+def test_another_models_adapter_is_refused(other, model, tmp_path):
     adapter = tiny.save_adapter(tmp_path / "adapter", tiny.save_model(tmp_path / "other", **other))
     with pytest.raises(UserError, match="adapter"):
-        extract(model, adapter=adapter)
+        Backbone(LanguageModel(on_cpu(model, adapter)).model)
 
 
 def test_an_adapter_that_lacks_a_weight_is_refused(model, extract, tmp_path):
@@ -211,11 +230,11 @@ def test_an_adapter_that_lacks_a_weight_is_refused(model, extract, tmp_path):
         extract(model, adapter=path.parent)
 
 
-def test_an_adapter_that_waits_for_tokens_is_refused(model, extract, tmp_path):
+def test_an_adapter_that_waits_for_tokens_is_refused(model, tmp_path):
     config = tiny.save_adapter(tmp_path / "adapter", model) / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"alora_invocation_tokens": [5]}))
     with pytest.raises(UserError, match="waits for tokens"):
-        extract(model, adapter=config.parent)
+        check_config(on_cpu(model, config.parent), SITES)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -245,8 +264,8 @@ def test_cuda_gives_the_cpus_store(encoding, dtype, model, extract):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_cuda_matches_plain_hooks(family, extract, tmp_path):
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.MORE_FAMILIES])
+def test_cuda_matches_a_plain_pass(family, extract, tmp_path):
     folder = tiny.save_model(tmp_path / "model", family)
     store = extract(folder, device="cuda", dtype="float32")
-    assert relative_error(tiny.values(store), plain_hooks(folder, store)) < 0.004
+    assert relative_error(tiny.values(store), expected_values(folder, ROWS, family)) < 0.004
