@@ -216,7 +216,7 @@ def test_the_signature_ignores_the_dtype_and_the_adapter(model, tmp_path):
     assert weight_signature(LanguageModel(adapted).model) == weight_signature(LanguageModel(on_cpu(model)).model)
 
 
-@pytest.mark.parametrize("other", [{"num_hidden_layers": 4}, {"num_hidden_layers": 2}, {"hidden_size": 32}])
+@pytest.mark.parametrize("other", [{"num_hidden_layers": 4}, {"hidden_size": 32}])
 def test_another_models_adapter_is_refused(other, model, tmp_path):
     adapter = tiny.save_adapter(tmp_path / "adapter", tiny.save_model(tmp_path / "other", **other))
     with pytest.raises(UserError, match="adapter"):

@@ -72,7 +72,9 @@ class Encoder:
         is_control = np.isin(usual.ids, list(self.control_ids.values()))
         is_typed = np.zeros(len(usual.ids), bool)
         for place in typed:
-            is_typed[np.searchsorted(usual.ends, place.start, "right") : np.searchsorted(usual.starts, place.stop)] = 1
+            first = np.searchsorted(usual.ends, place.start, "right")
+            stop = np.searchsorted(usual.starts, place.stop)
+            is_typed[first:stop] = True
         if self.unknown_id is not None:  # which stands for other text, unless the text is its own name
             is_control &= (usual.ids != self.unknown_id) | is_typed
         forged = is_control & is_typed

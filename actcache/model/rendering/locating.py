@@ -15,7 +15,7 @@ from markupsafe import escape as html_escape
 from actcache.model.rendering.marks import Piece, Printed, any_of
 
 _BLANK = re.compile(r"\s|\\[nrt]")  # one character of white space, perhaps escaped
-_BLANKS = re.compile(rf"(?:{_BLANK.pattern})*")
+_BLANKS = re.compile(rf"(?:{_BLANK.pattern})+")
 
 # The ways in which templates write one character.
 ESCAPES: list[Callable[[str], str]] = [
@@ -49,7 +49,7 @@ def locate(guide: Sequence[Printed], text: str, switches: Sequence[str]) -> list
             found.append(Located(piece=printed.piece, start=position, stop=position, sources=sources))
             continue
         after_header = _skip(printed.before.strip(), text, position)
-        start = _BLANKS.match(text, after_header).end()  # type: ignore[union-attr]
+        start = _after_blanks(text, after_header)
         if not text.startswith(core, start):
             start = text.find(core, after_header)
         if start < 0:
@@ -62,10 +62,10 @@ def locate(guide: Sequence[Printed], text: str, switches: Sequence[str]) -> list
 
 def _skip(own_text: str, text: str, position: int) -> int:
     """The position after the template's own text, or after as much of its end as can be found."""
-    start = _BLANKS.match(text, position).end()  # type: ignore[union-attr]
+    start = _after_blanks(text, position)
     if own_text and text.startswith(own_text, start):
         return start + len(own_text)
-    # The shortest ending that is found is the nearest, but one that is too short could be anywhere.
+    # All of it might be found in a later turn, and a very short ending anywhere.
     for ending in (own_text[-12:], own_text[-4:]):
         start = text.find(ending, position)
         if start >= 0:
@@ -102,8 +102,13 @@ def _with_surroundings(located: Located, printed: Printed, text: str, earliest: 
     )
 
 
+def _after_blanks(text: str, position: int) -> int:
+    blanks = _BLANKS.match(text, position)
+    return blanks.end() if blanks else position
+
+
 def _blanks_at(text: str, position: int) -> list[str]:
-    return _BLANK.findall(_BLANKS.match(text, position)[0])  # type: ignore[index]
+    return _BLANK.findall(text, position, _after_blanks(text, position))
 
 
 def _sources(original: str, printed: str, switches: Sequence[str]) -> np.ndarray | None:

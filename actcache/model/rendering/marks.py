@@ -26,7 +26,7 @@ class Kind(Enum):
     NAME = "speakers' names"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # two pieces with the same text are still two
 class Piece:
     """A stretch of a row's text, without the white space round it, which many templates trim."""
 

@@ -37,12 +37,12 @@ def attempt(template: ChatTemplate, stand_ins: StandIns, row: Row, occasion: Occ
     with suppress(Refusal):  # if it minds the markers, no piece is found
         marked = template.apply(Draft(row, forms, pen, splits_thinking).conversation(), occasion)
     located = locate(pen.find(stand_ins.restore(marked)), text, template.switches)
-    whole = {id(place.piece) for place in located if place.sources is not None}
+    intact = {place.piece for place in located if place.sources is not None}
     return Text(
         text=text,
         typed=stand_ins.places(hidden),
         located=_owned(located),
-        lost=[piece for piece in pen.pieces if piece.required and id(piece) not in whole],
+        lost=[piece for piece in pen.pieces if piece.required and piece not in intact],
         forms=forms,
     )
 
@@ -52,10 +52,10 @@ def _owned(located: list[Located]) -> list[Located]:
     owned = []
     seen = set()
     for place in located:
-        repeats_call = place.piece.kind is Kind.CALL and id(place.piece) in seen
+        repeats_call = place.piece.kind is Kind.CALL and place.piece in seen
         if place.start < place.stop and not repeats_call:
             owned.append(place)
-        seen.add(id(place.piece))
+        seen.add(place.piece)
     return owned
 
 

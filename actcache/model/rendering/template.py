@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from actcache.errors import UserError
+from actcache.settings import ROLES
 
 # Some templates print today's date, which would make tomorrow's activations differ.
 FIXED_DATE = datetime(2024, 7, 26)
@@ -58,9 +59,10 @@ class ChatTemplate:
         self._reserved = {*arguments, "self", "messages", "conversations"} - ALLOWED_ARGUMENTS
 
     def check_options(self, options: Mapping[str, Any], owner: str) -> None:
-        for name in sorted(self._reserved.intersection(options)):
+        reserved = self._reserved.intersection(options)
+        if reserved:
             raise UserError(
-                f"{owner} sets '{name}', which is not a variable of the chat template but an argument of the "
+                f"{owner} sets '{min(reserved)}', which is not a variable of the chat template but an argument of the "
                 "tokenizer. Remove it."
             )
 
@@ -93,7 +95,6 @@ class ChatTemplate:
     @cached_property
     def _roles_with_parts(self) -> set[str]:
         """The roles whose content the template prints only if it comes as a list of parts."""
-        every_role = {"system", "user", "assistant", "tool"}
         user = {"role": "user", "content": "a"}
         trials: dict[str, list[dict[str, Any]]] = {
             "user": [{"role": "user", "content": TRIAL_WORD}],
@@ -109,7 +110,7 @@ class ChatTemplate:
         for role, messages in trials.items():
             if not self._prints_trial(messages, roles) and self._prints_trial(messages, roles | {role}):
                 roles.add(role)
-        return roles | {"other"} if roles == every_role else roles
+        return roles
 
     def _prints_trial(self, messages: list[dict[str, Any]], roles_with_parts: set[str]) -> bool:
         conversation = Conversation([_with_parts(message, roles_with_parts) for message in messages])
@@ -120,7 +121,8 @@ class ChatTemplate:
 
 
 def _with_parts(message: dict[str, Any], roles: set[str]) -> dict[str, Any]:
-    if message["role"] in roles or "other" in roles:
+    role = message["role"] if message["role"] in ROLES[:4] else "user"
+    if role in roles:
         return message | {"content": [{"type": "text", "text": message["content"]}]}
     return message
 
