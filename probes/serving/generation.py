@@ -55,7 +55,7 @@ class Generation:
         tap = Tap(self.gate.scorer.projection, len(prompts.rows), must_copy, on_pass=self._after_pass)
         with tap.on(self.causal_lm), suppress(_AllStopped):
             output = self.model.generate(**options)
-            self._finish(output.sequences, cache=output.get("cache", output.get("past_key_values")))
+            self._finish(output.sequences, cache=output[cache_keyword(self.causal_lm)])
 
     def _after_pass(self, projected_RTC: Tensor) -> None:
         tokens = projected_RTC.shape[1]

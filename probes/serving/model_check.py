@@ -34,7 +34,7 @@ def check_fit(causal_lm: Any, projection: Projection) -> None:
         raise _another_model(projection.probes[0], remedy="")
     if caps_attention(config) and config._attn_implementation == "sdpa":
         raise UserError("sdpa skips this model's soft-capping. Load it with attn_implementation='eager'.")
-    check_hooks(causal_lm)
+    check_hooks(causal_lm, projection.sites)
 
 
 def check_same_model(causal_lm: Any, projection: Projection) -> None:
