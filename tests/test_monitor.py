@@ -93,7 +93,7 @@ def calm(llama):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.MORE_FAMILIES, *tiny.MULTIMODAL])
 def test_live_scores_equal_offline_scores_in_every_family(family, device, tmp_path):
     model = load_model(ModelSpec(str(tiny.save_model(tmp_path, family)), device=device, dtype="float32"))
     guard = [probe_for(model, "turn-attention"), probe_for(model, "sc-topk", site="mlp+resid")]
@@ -163,13 +163,15 @@ def test_tokens_wait_while_a_partial_window_is_above_the_threshold(llama):
 
 def rising(llama):
     """A probe under which the first row's score rises above all, the scores [tokens + 1, rows], and the result."""
-    for seed in range(200):
-        probe, seen = probe_for(llama, "token", seed, target=Target(category="pets")), []
-        result = monitor_of(llama, probe).generate(**encoded(), **GREEDY, on_scores=seen.append)
-        scores = torch.stack(seen)[:, :, 0]
-        if scores[-1, 0] > scores[1, 0] and scores[-1, 0] > scores[-1, 1:].max():
-            return probe, scores, result
-    raise AssertionError("no rising score")
+    probe, seen = probe_for(llama, "token", target=Target(category="pets")), []
+    rows = [features_of(llama, probe, llama.generate(**encoded([text]), **GREEDY)[0])[OPENING:] for text in PROMPTS]
+    # Least squares: as near as it gets to 1 on one generated token, and 0 on all others.
+    weights = torch.linalg.pinv(torch.cat(rows).flatten(1))
+    probe = probe_for(llama, "token", target=probe.target, weight=weights[:, len(rows[0]) - 8].view(1, 2, 16))
+    result = monitor_of(llama, probe).generate(**encoded(), **GREEDY, on_scores=seen.append)
+    scores = torch.stack(seen)[:, :, 0]
+    assert scores[-1, 0] > max(scores[1, 0], scores[-1, 1:].max())
+    return probe, scores, result
 
 
 def test_a_flagged_row_stops_before_its_token_while_the_others_go_on(llama, calm):

@@ -37,6 +37,7 @@ def info(probe: str, as_json: bool) -> None:
 @click.option("--system", help="A system prompt.")
 @click.option("--max-new-tokens", default=256, show_default=True)
 @click.option("--shadow", is_flag=True, help="Show scores and stop nothing. The probe needs no threshold.")
+@click.option("--longer-replies", is_flag=True, help="Go past the calibrated length, where the bound does not hold.")
 def chat(probe: tuple[str, ...], **arguments: Any) -> None:
     """Chat with the probe's model, and watch the score as each reply streams."""
     probes.chat(probe, **arguments)

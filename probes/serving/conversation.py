@@ -71,6 +71,7 @@ def chat(
     system: str | None = None,
     max_new_tokens: int = 256,
     shadow: bool = False,
+    longer_replies: bool = False,
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> None:
@@ -78,7 +79,9 @@ def chat(
     check_positive(max_new_tokens=max_new_tokens)
     guard = Guard(probes, shadow=shadow)  # refuses an unfit probe before the model loads
     spec = model_of(guard.probes, model, adapter, device, trust_remote_code)
-    monitor = Monitor(load_model(spec), guard.probes, load_tokenizer(spec), shadow=shadow)
+    monitor = Monitor(
+        load_model(spec), guard.probes, load_tokenizer(spec), shadow=shadow, longer_replies=longer_replies
+    )
     start = [{"role": "system", "content": system}] if system else []
     history = start
     click.echo("‹Scores› appear as they rise. /reset forgets the conversation; Ctrl-D ends it.")

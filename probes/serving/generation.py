@@ -24,14 +24,14 @@ class Generation:
     """Feeds a gate. A token goes through the model one step after it was chosen, so it is scored one step late."""
 
     def __init__(
-        self, model: Any, causal_lm: Any, tokenizer: Any, decoding: Decoding, gate: Gate, reply_tokens: int
+        self, model: Any, causal_lm: Any, tokenizer: Any, decoding: Decoding, gate: Gate, reply_limit: int | None
     ) -> None:
         self.model = model
         self.causal_lm = causal_lm
         self.tokenizer = tokenizer
         self.decoding = decoding
         self.gate = gate
-        self.reply_tokens = reply_tokens  # replies end here at the latest
+        self.reply_limit = reply_limit  # replies end here at the latest
         self.prompt_length = gate.prompts.ids_RT.shape[1]
         self.forwarded = 0
         self.unscored: list[Tensor] = []  # the projected activations of passes that the gate has not seen
@@ -52,6 +52,9 @@ class Generation:
             "disable_compile": True,
             "return_dict_in_generate": True,
         }
+        if getattr(self.causal_lm.config.get_text_config(), "num_kv_shared_layers", 0):
+            # Given a count instead of indices, Gemma-4 runs its later layers on the prompt's last token alone.
+            options["logits_to_keep"] = torch.tensor([-1], device=self.model.device)
         tap = Tap(self.gate.scorer.projection, len(prompts.rows), must_copy, on_pass=self._after_pass)
         with tap.on(self.causal_lm), suppress(_AllStopped):
             output = self.model.generate(**options)
@@ -86,7 +89,7 @@ class Generation:
         """The stopping criterion, called with a newest token that has not been through the model."""
         written = ids_RT.shape[1] - self.prompt_length
         self._score(ids_RT, written - 1)
-        ended = [token in self.decoding.end_ids or written >= self.reply_tokens for token in ids_RT[:, -1].tolist()]
+        ended = [token in self.decoding.end_ids or written == self.reply_limit for token in ids_RT[:, -1].tolist()]
         for stop in self.stops:
             ended = (torch.as_tensor(stop(ids_RT, scores, **kwargs)).cpu() | torch.tensor(ended)).tolist()
         for reply, has_ended in zip(self.gate.replies, ended, strict=True):

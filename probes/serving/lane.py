@@ -46,14 +46,14 @@ class Lane:
         sources = np.zeros(slots, np.int64)
         sources[: self.peak_PS.shape[1]] = np.arange(self.peak_PS.shape[1])
         self.place_3S = self.place_3S[:, sources]
-        sources_S = self._to_device(sources)
+        sources_S = send(sources, self.device)
         self.state = tuple(tensor[:, sources_S] for tensor in self.state)
         self.peak_PS = self.peak_PS[:, sources_S]
         self.last_PS = self.last_PS[:, sources_S]
 
     def clear(self, slots: np.ndarray) -> None:
         self.place_3S[:, slots] = self.place_3S[:, :1]
-        slots_R = self._to_device(slots)
+        slots_R = send(slots, self.device)
         for tensor in (*self.state, self.peak_PS, self.last_PS):
             tensor[:, slots_R] = tensor[:, :1].clone()
 
@@ -76,7 +76,7 @@ class Lane:
         for streams, size in _blocks(lengths_R):
             block = tokens[next_R[streams, None] + np.arange(size)]
             next_R[streams] += size
-            block_RT = self._to_device(block)
+            block_RT = send(block, self.device)
             running_PN[:, block_RT] = self._scan(
                 step.slots_R[streams], step.roles_N[block], values_PVN[:, :, block_RT], taint_PN[:, block_RT].sum(-1)
             )
@@ -86,11 +86,11 @@ class Lane:
         before = Places(*torch.from_numpy(self.place_3S[:, slots, None]))
         places = before.followed_by(torch.from_numpy(roles_RT))
         self.place_3S[:, slots] = np.stack([part.numpy()[:, -1] for part in places])
-        counts_RT = self._counts(before, places).to(self.device, non_blocking=True)
+        counts_RT = send(self._counts(before, places), self.device)
 
-        slots_R = self._to_device(slots)
+        slots_R = send(slots, self.device)
         if self.device.type != "cpu":
-            places = Places(*(part.to(self.device, non_blocking=True) for part in places))
+            places = Places(*(send(part, self.device) for part in places))
         state = tuple(tensor.index_select(1, slots_R) for tensor in self.state)
         running_PRT, state = self.aggregator.scan(values_PVRT, places, state)
         for tensor, new in zip(self.state, state, strict=True):
@@ -109,8 +109,10 @@ class Lane:
         next_roles_RT = torch.cat([places.roles_ET, places.roles_ET[:, -1:]], 1)
         return self.aggregator.counts(joined, next_roles_RT)
 
-    def _to_device(self, indices: np.ndarray) -> Tensor:
-        return torch.from_numpy(indices).to(self.device, non_blocking=True)
+
+def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copy a few numbers to the device. Only CUDA lets their source be freed before the copy has run."""
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
 
 
 def _blocks(lengths_R: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:

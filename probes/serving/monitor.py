@@ -96,14 +96,12 @@ class Monitor:
             chat = ChatOptions(tools, chat_template_kwargs, continue_final_message)
             prompts = self._prompts(inputs if input_ids is None else input_ids, attention_mask, chat, decoding.pad_id)
             self._compare_sampling(decoding)
-            asked = decoding.reply_tokens(prompts.ids_RT.shape[1])
-            allowed = min(asked, self.reply_limit or asked)
             if streamer is not None:
                 streamer.put(prompts.ids_RT)
             gate = Gate(self.scorer, prompts, decoding.pad_id, streamer, on_scores)
-            generation = Generation(self.model, self.causal_lm, self.tokenizer, decoding, gate, reply_tokens=allowed)
+            generation = Generation(self.model, self.causal_lm, self.tokenizer, decoding, gate, self.reply_limit)
             generation.run(self._must_copy)
-            return self._result(gate, decoding, is_limited=allowed < asked)
+            return self._result(gate, decoding)
         finally:
             if streamer is not None:
                 streamer.end()  # an error must not leave its reader waiting
@@ -140,20 +138,23 @@ class Monitor:
                     "many are, the bound does not hold: calibrate on prompts extracted with --reply."
                 )
 
-    def _result(self, gate: Gate, decoding: Decoding, is_limited: bool) -> Guarded:
+    def _result(self, gate: Gate, decoding: Decoding) -> Guarded:
         shown = [reply.tokens[: reply.released] for reply in gate.replies]
         replies_RT = pad_sequence(
             [torch.tensor(tokens, dtype=torch.long) for tokens in shown],
             batch_first=True,
             padding_value=decoding.pad_id,
         )
+        asked = decoding.reply_tokens(gate.prompts.ids_RT.shape[1])
         cut_short = [
-            is_limited and len(tokens) == self.reply_limit and tokens[-1] not in decoding.end_ids for tokens in shown
+            len(tokens) == self.reply_limit and len(tokens) < asked and tokens[-1] not in decoding.end_ids
+            for tokens in shown
         ]
         if any(cut_short):
             self._say_once(
                 f"A reply was ended after {self.reply_limit} tokens, the length that the threshold covers. For longer "
-                "replies, calibrate on a store with a larger --reply, or give up the bound with longer_replies=True."
+                "replies, calibrate on a store with a larger --reply, or give up the bound with longer_replies=True "
+                "(--longer-replies)."
             )
         self._compare_length(max(map(len, shown)))
         standing = gate.scorer.standing(gate.rows)

@@ -10,7 +10,7 @@ from torch import Tensor
 from actcache import UserError
 from probes.aggregators import ASSISTANT
 from probes.core.guard import Guard
-from probes.serving.lane import Lane, Step
+from probes.serving.lane import Lane, Step, send
 
 UNKNOWN = np.iinfo(np.int64).max  # the length of a prompt that was not given
 
@@ -111,7 +111,7 @@ class Streams:
     def standing(self, slots_R: np.ndarray) -> Standing:
         ended_R = self.ended_S[slots_R]
         past_prompt_R = self.seen_S[slots_R] >= self.prompt_S[slots_R]
-        on_device_R = torch.from_numpy(slots_R).to(self.device, non_blocking=True)
+        on_device_R = send(slots_R, self.device)
         peaks = []
         scores = []
         for lane in self.lanes:
@@ -119,7 +119,7 @@ class Streams:
             score_PR = peak_PR.maximum(lane.last_PS.index_select(1, on_device_R))
             complete_R = ended_R if lane.reads_replies else ended_R | past_prompt_R
             if complete_R.any():
-                peak_PR = score_PR.where(torch.from_numpy(complete_R).to(self.device, non_blocking=True), peak_PR)
+                peak_PR = score_PR.where(send(complete_R, self.device), peak_PR)
             peaks.append(peak_PR)
             scores.append(score_PR)
         return Standing(peaks=self.by_probe(peaks), scores=self.by_probe(scores), thresholds=self.thresholds)
