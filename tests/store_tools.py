@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import actcache
+from actcache.extraction import runner
 from actcache.model import language_model
 from actcache.storage import arrays, chunks
 from actcache.storage.files import LOCK, Folder
@@ -24,6 +25,7 @@ def speed_up(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(language_model, "load_tokenizer", cache(language_model.load_tokenizer))
     monkeypatch.setattr(language_model, "load_config", cache(language_model.load_config))
+    monkeypatch.setattr(runner, "check_config", cache(runner.check_config))
     monkeypatch.setattr(arrays, "metadata", _METADATA)
     monkeypatch.setattr(chunks, "metadata", _METADATA)
     gc.freeze()  # each change of model collects garbage

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from threading import get_ident
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from actcache.encodings import ENCODINGS
 from actcache.extraction.machine import Disk
 from tests import tiny
 from tests.manual import REPOSITORY, snippets
+from tests.store_tools import contents
 
 ROWS = tiny.rows(12)
 
@@ -135,6 +137,16 @@ def test_a_chunk_is_one_file_of_codes_whose_layers_can_be_read_alone(store, monk
     np.testing.assert_array_equal(codes[0], site["codes"][: store.chunk_tokens, 1])
     np.testing.assert_array_equal(scales[:, 0], site["scales"][: store.chunk_tokens, 1])
     assert sum(stop - start for start, stop in asked) < 0.6 * (folder / "c.0.0.0").stat().st_size
+
+
+def test_chunks_that_are_copied_from_a_device_are_the_same_and_one_thread_copies(model, store, tmp_path, monkeypatch):
+    threads = set()
+    copy = torch.Tensor.copy_
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda *args, **kw: threads.add(get_ident()) or copy(*args, **kw))
+    actcache.extract(ROWS, model, tmp_path, layers="0,2", part_tokens=40, device="cpu")
+    assert threads == {get_ident()}
+    assert contents(tmp_path) == contents(Path(store.files.location))
 
 
 def test_extract_warns_at_its_start_of_a_store_that_is_slower_than_recomputing(model, tmp_path, monkeypatch, caplog):

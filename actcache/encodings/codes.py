@@ -13,13 +13,6 @@ from torch import Tensor
 from actcache.encodings.frame import Frame
 
 
-class Statistics(NamedTuple):
-    """Each feature's mean and deviation, [L, H]."""
-
-    mean: Tensor
-    deviation: Tensor
-
-
 class Codes(NamedTuple):
     codes_TB: Tensor
     scales_T: Tensor  # not finite for a token that has a value which is not

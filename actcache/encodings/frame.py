@@ -16,8 +16,8 @@ from torch import Tensor
 from actcache.errors import UserError
 
 # The share of a weight's norm that may lie outside a frame's subspace. Two measurements of one frame, in bfloat16 and
-# in float32, leave up to about 0.01 outside. The weights of a wider frame leave far more.
-TOLERANCE = 0.03
+# in float32, leave at most 0.003 outside on SmolLM2-135M. The weights of a wider frame leave far more.
+TOLERANCE = 0.02
 
 
 @lru_cache(maxsize=4)

@@ -192,7 +192,9 @@ class Extraction:
     def check_without_weights(self, file: DataFile) -> None:
         """Refuse all that can be refused before the weights are fetched."""
         self.layers()
-        checks.check_width(self.settings, self.builder.runner.model.config.hidden_size)
+        runner = self.builder.runner
+        checks.check_width(self.settings, runner.model.config.hidden_size)
+        runner.check_model(pick("site", self.settings.sites, SITES))
         self._render(file)
 
     def _create(self, file: DataFile) -> Manifest:

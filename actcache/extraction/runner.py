@@ -14,7 +14,7 @@ from actcache.extraction.recorder import Calibration, Recorder
 from actcache.extraction.replies import replies_to
 from actcache.model.fixed_text import fixed_exchanges
 from actcache.model.language_model import LanguageModel
-from actcache.model.loading import pick_dtype
+from actcache.model.loading import check_config, pick_dtype
 from actcache.model.reference import reference_ids
 from actcache.model.rendering.length import within_limit
 from actcache.model.tokens import Tokens
@@ -55,6 +55,9 @@ class Runner:
         self.batch_tokens = batch_tokens
         self.model = LanguageModel(spec, template_options)
         self._rendered: dict[str, list[Tokens]] = {}
+
+    def check_model(self, sites: tuple[str, ...]) -> None:
+        check_config(self.spec, sites)
 
     def fast_dtype(self) -> str:
         return self.workers.call(partial(pick_dtype, config=self.model.config), self.spec)
