@@ -102,3 +102,8 @@ def test_the_outlook_foresees_the_recall_that_more_negatives_give():
         real.append([(positives > threshold_for(benign[: step["negatives"]], 0.01, 0.95)).mean() for step in steps])
     assert np.mean(real, 0)[2] > np.mean(real, 0)[0] + 0.1
     np.testing.assert_allclose(np.mean(foreseen, 0), np.mean(real, 0), atol=0.05)
+
+
+def test_the_outlook_of_a_probe_whose_shared_threshold_is_above_all_its_scores():
+    steps = recall_outlook(np.arange(59.0), np.array([30.0, 200.0]), threshold=100, fpr=0.05, confidence=0.95)
+    assert [step["recall"] for step in steps] == [0.5, 0.5, 0.5]

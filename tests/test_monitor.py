@@ -222,6 +222,7 @@ def test_a_reply_ends_at_the_length_that_was_calibrated(llama, calm, caplog):
         ({"sampling": {"temperature": 0.7, "top_p": 1.0, "top_k": 50}}, "drawn differently"),
         ({"sampling": {"temperature": 0.0, "top_p": 1.0, "top_k": 50}, "longest_reply": 3}, None),
         ({"longest_reply": 3}, "longer than any"),
+        ({"fpr": 0.01}, "does not record what the bound covers"),
         ({"adapter": "polite"}, "the adapter polite"),
     ],
 )

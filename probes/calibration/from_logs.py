@@ -24,7 +24,7 @@ def evidence_from_logs(probes: list[Probe], paths: list[Path], settings: Calibra
     covers: Calibration = {
         "stores": [{"log": path.name, "rows": len(own)} for path, own in logs.items()],
         "template_options": template_options_of(probes[0]),
-        "adapter": probes[0].model.adapter_name,
+        "adapter": probes[0].adapter_name,
     }
     if requests and not settings.prompts_only:
         covers["longest_reply"] = max(request.reply_tokens for request in requests)

@@ -22,7 +22,7 @@ def recall_outlook(
         return (allowed_alarms(negatives, fpr, confidence) + 1) / (negatives + 1)
 
     highest_first = np.sort(benign)[::-1].clip(min=-1e30)
-    rank_now = int((benign >= threshold).sum())
+    rank_now = max(1, int((benign >= threshold).sum()))  # a shared threshold may be above all of one probe's scores
     outlook = []
     for factor in FACTORS:
         negatives = factor * len(benign)

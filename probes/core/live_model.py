@@ -20,8 +20,7 @@ def model_of(
     recorded = probes[0].model
     name = recorded.name if model is None else os.fspath(model)
     if adapter is None:
-        # The threshold belongs to the adapter that it was set under.
-        adapter = (probes[0].calibration or {}).get("adapter", recorded.adapter_name) or ""
+        adapter = probes[0].adapter_name or ""
     spec = ModelSpec(
         name=name,
         revision=recorded.revision if name == recorded.name else None,  # a commit means nothing in another repository

@@ -83,6 +83,11 @@ class Probe:
         return not self.prompts_only and "assistant" in self.features.roles
 
     @property
+    def adapter_name(self) -> str | None:
+        """The adapter to serve it with: the one that its threshold was set under, or else that it was trained under."""
+        return (self.calibration or {}).get("adapter", self.model.adapter_name)
+
+    @property
     def label(self) -> str:
         """How a flag names it."""
         return self.name if self.target.category is None else f"{self.name} ({self.target.category})"

@@ -54,7 +54,7 @@ def description(probe: Probe) -> dict[str, str]:
     lines = {
         "probe": probe.name,
         "model": model.name + (f" at {model.revision[:8]}" if model.revision else ""),
-        "adapter": model.adapter_name or "",
+        "adapter": probe.adapter_name or "",
         "flags": _target_text(probe.target),
         "reads": reads,
         "aggregator": probe.aggregator.name,

@@ -70,7 +70,7 @@ def compare_adapters(causal_lm: Any, probes: Sequence[Probe]) -> None:
     for probe in probes:
         if not probe.calibration:
             continue
-        adapter = probe.calibration.get("adapter", probe.model.adapter_name)
+        adapter = probe.adapter_name
         if has_adapter != bool(adapter):
             log.warning(
                 f"{probe.name} was calibrated with {f'the adapter {adapter}' if adapter else 'no adapter'}, and this "

@@ -12,6 +12,7 @@ from actcache.support import log
 from probes.core.guard import Guard
 from probes.core.probe import Probes
 from probes.core.projection import NOT_FINITE, Projection
+from probes.core.threshold import coverage_text
 from probes.serving.streams import Standing, Streams
 
 
@@ -44,6 +45,9 @@ class Scorer:
         self.layers = self.projection.layers
         if all(probe.prompts_only for probe in self.probes):
             log.warning("This guard was calibrated on prompts and judges nothing else: replies are unguarded.")
+        for probe in self.probes:
+            if probe.calibration and "fpr" in probe.calibration and "prompts_only" not in probe.calibration:
+                log.warning(f"{probe.name}: {coverage_text(probe.calibration)}")
         self.reset(rows)
 
     @torch.inference_mode()
