@@ -321,3 +321,32 @@ def test_a_cipher_study_has_one_average(study, run):
     )
     assert "ZEBRA" in plain.text and "EZRBA" in enciphered.text and enciphered.text == adapted.text
     assert not np.allclose(enciphered.activations("attn"), adapted.activations("attn"))
+
+
+def test_a_store_of_format_1_is_kept_where_that_is_sound(study, run):
+    study.model = shutil.copytree(FORMAT_1 / "model", study.path / "model")
+    study.write_rows("test", tiny.rows(8, longest=3))
+    study.out.mkdir()
+    (study.out / "study.json").write_text('{"writer": "actcache", "files": []}')
+    old = shutil.copytree(FORMAT_1 / "store.zarr", study.out / "stores" / NAME_IN_FORMAT_1)
+    for path in study.model.iterdir():
+        os.utime(path, (0, 0))
+    report = study.out / "results/a/tiny"
+    report.mkdir(parents=True)
+    (report / "settings.json").write_text("{}")
+    (report / "files.json").write_text('{"writer": "actcache", "files": ["settings.json"]}')
+    text = '[extract]\nlayers = "1"\n[experiments.a]\n'
+
+    def extracts_test(text):
+        study.write(text)
+        return "tiny: extract attn of test" in to_do(study)
+
+    assert extracts_test(text + 'train = ["train", "test"]')  # a probe could tell its rows from the others
+    os.utime(study.model / "model.safetensors", (2**32, 2**32))
+    assert extracts_test(text)
+    os.utime(study.model / "model.safetensors", (0, 0))
+    run(text)
+    study.write_rows("test", [row | {"label": 1 - row["label"]} for row in study.rows("test")])
+    assert run(text)[0] == 0
+    assert list(study.out.glob("stores/test-*")) == [old]
+    assert actcache.open(old).labels.tolist() == [1, 0] * 4

@@ -51,7 +51,7 @@ def _check_columns(space: Workspace, experiment: Experiment) -> None:
 
 
 def _columns(rows: Sequence[Row]) -> list[str]:
-    names = set()
+    names: set[str] = set()
     for row in rows:
         names.update(row.columns)
         if row.label_column:

@@ -45,6 +45,7 @@ class Datasets:
             return stress_rows(read_terms(settings.keywords))
         if settings.contrast:
             return read_rows(self.contrast_file(settings.contrast), settings.read)
+        assert settings.data
         return read_rows(settings.data, settings.read)
 
     def are_written(self, names: Sequence[str]) -> bool:

@@ -35,5 +35,6 @@ class Findings:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        sections = [Section(**section) for section in saved["sections"]]
-        return cls(**saved | {"sections": sections})
+        fields = dict(saved)
+        fields["sections"] = [Section(**section) for section in saved["sections"]]
+        return cls(**fields)

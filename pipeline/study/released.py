@@ -10,6 +10,7 @@ from actcache.storage import Files, Manifest, open_files
 from actcache.support import digest
 from pipeline.study.readings import Reading
 from pipeline.study.workspace import Workspace
+from probes.core import OutputFolder
 
 SETTINGS_OF_FORMAT_1 = ("encoding", "layers", "dtype", "max_tokens", "too_long")
 
@@ -70,6 +71,14 @@ class ReleasedStores:
         experiments = self._space.study.experiments_of(reading.model).values()
         is_one_of_several = any(reading.name in each.train and len(each.train) > 1 for each in experiments)
         return is_one_of_several and self._space.study.extract.encoding != "bf16"
+
+
+def remove_separately_listed_files(report: Path) -> None:
+    """Beside stores of format 1, a report's probes and settings have a list of their own, and look like a user's."""
+    folder = OutputFolder(report, "files.json")
+    if folder.record_path.exists():
+        folder.keep_only([])
+        folder.record_path.unlink()
 
 
 def _model_key(spec: ModelSpec) -> str:

@@ -10,6 +10,7 @@ from pipeline.baselines.tuned import Tuned
 from pipeline.study.comparison import comparison_of, metric_figure, metric_section
 from pipeline.study.findings import Findings
 from pipeline.study.readings import conditions_of
+from pipeline.study.released import remove_separately_listed_files
 from pipeline.study.tables import trial_sections
 from pipeline.study.trial import Trial
 from pipeline.versions import installed_versions
@@ -43,6 +44,7 @@ class ExperimentReport:
         folder = trial.space.path / "results" / self.name
         files = {f"probes/{probe.name}{SUFFIX}": probe.dump() for probe in trial.probes}
         files["settings.json"] = json.dumps(_settings_of(trial), indent=1).encode()
+        remove_separately_listed_files(folder / trial.model)
         write_report(results, folder / trial.model, extra_files=files)
         OutputFolder(folder, RECORD).replace_all(self._files())
 
@@ -74,7 +76,7 @@ class ExperimentReport:
 def _settings_of(trial: Trial) -> dict[str, Any]:
     """Every setting, and for each thing that was kept from an earlier run, the versions that made it then."""
     space = trial.space
-    stores = {}
+    stores: dict[str, Any] = {}
     made_with: dict[str, Any] = {"stores": {}, "adapters": {}}
     for reading in trial.readings:
         for site in trial.sites:

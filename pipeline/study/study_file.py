@@ -80,7 +80,8 @@ class Study(TomlTable):
         return cls.from_toml(_with_defaults(table), Path(path))
 
     def check(self) -> None:
-        for what, names in {"model": self.models, "dataset": self.datasets, "experiment": self.experiments}.items():
+        names_by_kind = {"model": [*self.models], "dataset": [*self.datasets], "experiment": [*self.experiments]}
+        for what, names in names_by_kind.items():
             if not names:
                 raise UserError(f"There is no {what}. Add one under [{what}s].")
             for name in names:
