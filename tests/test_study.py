@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -16,7 +17,11 @@ from pipeline.cli import main
 from pipeline.study import scores, training
 from probes.core import Probe
 from tests import tiny
+from tests.manual import REPOSITORY
 from tests.studies import StudyFolder
+
+FORMAT_1 = REPOSITORY / "tests/fixtures/format-1"
+NAME_IN_FORMAT_1 = "test-attn-b2e3424391f3720b.zarr"  # as a study of version 0.1.0 names the store there
 
 
 @pytest.fixture
