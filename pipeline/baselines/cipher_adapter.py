@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from actcache import UserError
 from actcache.data import Row
 from actcache.model import LanguageModel
 from actcache.settings import ROLES, LengthLimit
@@ -24,7 +25,10 @@ def teach(language: LanguageModel, cipher: Cipher, rows: Sequence[Row], tuning: 
     examples = []
     for tokens in rendered:
         reply_positions = np.flatnonzero(tokens.roles == ROLES.index("assistant"))
-        targets = reply_positions[reply_positions > 0]
+        # The opening is the template's own text, and nothing comes before the first token to predict it from.
+        targets = reply_positions[reply_positions >= max(1, tokens.opening)]
         if len(targets):  # the limit may have cut off the whole reply
             examples.append(Example(ids=tokens.ids, targets=targets))
+    if not examples:
+        raise UserError(f"No lesson in the {cipher.name} cipher reaches its reply. Teach it with shorter rows.")
     fine_tune(language.spec, examples, tuning, out)

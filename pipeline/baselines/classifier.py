@@ -45,6 +45,8 @@ class LlmClassifier:
     def train(self, rows: Sequence[Row]) -> None:
         """Fine-tune on those rows that have a label."""
         labels = [row.label for row in rows if row.label is not None]
+        if not labels:
+            raise UserError("No training row has a label for the classifier. Label the rows, or set label_column.")
         prompts = self._prompts([row for row in rows if row.label is not None])
         examples = [self._example(prompt, label) for prompt, label in zip(prompts, labels, strict=True)]
         lr = self.settings.full_lr if self.is_full else self.settings.lr
