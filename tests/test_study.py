@@ -19,6 +19,7 @@ from probes.core import Probe
 from tests import tiny
 from tests.manual import REPOSITORY
 from tests.studies import StudyFolder
+from tests.test_contrast import FakeWriter
 
 FORMAT_1 = REPOSITORY / "tests/fixtures/format-1"
 NAME_IN_FORMAT_1 = "test-attn-b2e3424391f3720b.zarr"  # as a study of version 0.1.0 names the store there
@@ -355,3 +356,24 @@ def test_a_store_of_format_1_is_kept_where_that_is_sound(study, run):
     assert run(text)[0] == 0
     assert list(study.out.glob("stores/test-*")) == [old]
     assert actcache.open(old).labels.tolist() == [1, 0] * 4
+
+
+def test_models_are_compared_on_contrast_data_that_is_written_once(study, run, monkeypatch):
+    writer = FakeWriter()
+    monkeypatch.setattr("pipeline.study.steps.LocalWriter", lambda *args: writer)
+    other = tiny.save_model(study.path / "other", seed=1)
+    text = f"""
+    [datasets.advice]
+    contrast = {{ policy = "{REPOSITORY}/examples/policy.toml", writer = "fake", limit = 3 }}
+    [models.other]
+    name = "{other}"
+    [experiments.a]
+    test = "advice"
+    """
+    study.write(text)
+    assert to_do(study)[0] == "write the contrast data advice"
+    assert run(text) == (2, [1, 1], [1, 1])
+    assert run(text + "seeds = 2") == (0, [1, 1], [1, 1])
+    assert len(writer.prompts) == 6
+    assert {row["model"] for row in study.table("a/results.csv")} == {"tiny", "other"}
+    assert study.table("a/tiny/scores.csv") != study.table("a/other/scores.csv")
