@@ -22,7 +22,7 @@ from tests.studies import StudyFolder
 from tests.test_contrast import FakeWriter
 
 FORMAT_1 = REPOSITORY / "tests/fixtures/format-1"
-NAME_IN_FORMAT_1 = "test-attn-b2e3424391f3720b.zarr"  # as a study of version 0.1.0 names the store there
+NAME_IN_FORMAT_1 = "test-attn-35c84ae95a8810b2.zarr"  # as a study of version 0.1.0 names negatives.zarr
 
 
 @pytest.fixture
@@ -331,31 +331,32 @@ def test_a_cipher_study_has_one_average(study, run):
 
 def test_a_store_of_format_1_is_kept_where_that_is_sound(study, run):
     study.model = shutil.copytree(FORMAT_1 / "model", study.path / "model")
-    study.write_rows("test", tiny.rows(8, longest=3))
+    shutil.copy(FORMAT_1 / "negatives.jsonl", study.path / "test.jsonl")
     study.out.mkdir()
     (study.out / "study.json").write_text('{"writer": "actcache", "files": []}')
-    old = shutil.copytree(FORMAT_1 / "store.zarr", study.out / "stores" / NAME_IN_FORMAT_1)
+    old = shutil.copytree(FORMAT_1 / "negatives.zarr", study.out / "stores" / NAME_IN_FORMAT_1)
     for path in study.model.iterdir():
         os.utime(path, (0, 0))
     report = study.out / "results/a/tiny"
     report.mkdir(parents=True)
     (report / "settings.json").write_text("{}")
     (report / "files.json").write_text('{"writer": "actcache", "files": ["settings.json"]}')
-    text = '[extract]\nlayers = "1"\n[experiments.a]\n'
+    text = '[extract]\nlayers = "0-1"\n[experiments.a]\n'
 
     def extracts_test(text):
         study.write(text)
         return "tiny: extract attn of test" in to_do(study)
 
+    assert not extracts_test(text)
     assert extracts_test(text + 'train = ["train", "test"]')  # a probe could tell its rows from the others
     os.utime(study.model / "model.safetensors", (2**32, 2**32))
     assert extracts_test(text)
     os.utime(study.model / "model.safetensors", (0, 0))
     run(text)
-    study.write_rows("test", [row | {"label": 1 - row["label"]} for row in study.rows("test")])
+    study.write_rows("test", [row | {"label": number % 2} for number, row in enumerate(study.rows("test"))])
     assert run(text)[0] == 0
     assert list(study.out.glob("stores/test-*")) == [old]
-    assert actcache.open(old).labels.tolist() == [1, 0] * 4
+    assert actcache.open(old).labels.tolist() == [0, 1] * 4
 
 
 def test_models_are_compared_on_contrast_data_that_is_written_once(study, run, monkeypatch):
