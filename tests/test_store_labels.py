@@ -103,6 +103,8 @@ def test_a_blank_cell_keeps_its_value_unless_it_is_to_clear_it(out, tmp_path, ca
     assert "2 blank cells" in caplog.text
     assert CliRunner().invoke(main, ["relabel", str(out), str(path), "--clear-blanks"]).exit_code == 0
     assert (actcache.open(out)[0].label, actcache.open(out)[0].columns) == (None, {"size": 3})
+    store = actcache.relabel(out, [{"id": "b", "verdict": None, "tags": [], "Topic": "park"}], clear_blanks=True)
+    assert (store[1].label, store[1].columns) == (None, {"topic": "park"})
 
 
 @pytest.mark.parametrize(

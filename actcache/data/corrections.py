@@ -17,7 +17,7 @@ from actcache.data.options import DataOptions
 from actcache.data.reading import Data, checked_records, rows_of_records
 from actcache.data.record import Record, listed, located, shown
 from actcache.data.row import Row
-from actcache.data.sources import source_name
+from actcache.data.sources import read_records, source_name
 from actcache.data.values import as_name
 from actcache.errors import UserError
 
@@ -55,7 +55,7 @@ class Corrections:
 def read_corrections(data: Data, options: DataOptions, known: KnownColumns) -> Corrections:
     source = source_name(data)
     if not isinstance(data, str | os.PathLike) and not hasattr(data, "features"):
-        data = list(data)  # it may be read twice
+        data = list(data)  # it is read more than once
     records = checked_records(data, options)
     if any(isinstance(record.cells, Row) for record in records):
         return _from_ready_rows(rows_of_records(source, records, options))
@@ -71,10 +71,34 @@ def read_corrections(data: Data, options: DataOptions, known: KnownColumns) -> C
         rows = _from_conversations(source, records, inherited)
     else:
         rows = _from_cells(source, records, inherited)
+    spellings = {plain_name(name): name for name in known.names}
+    rows = [replace(row, cells=_respelt(row.cells, spellings, known)) for row in rows]
     cell_names = list(dict.fromkeys(name for row in rows for name in row.cells))
     has_numbers = is_scores and "probe" in names and "label" in cell_names
     label_column = "label" if has_numbers else _label_column(source, cell_names, options, known)
-    return Corrections(rows=rows, names=cell_names, label_column=label_column, labels_are_numbers=has_numbers)
+
+    blank_names = [name for name in _all_names(data, options) if name in (*known.names, "label") and name not in names]
+    if label_column is None and options.label_column is None:
+        label_column = next((name for name in blank_names if name in (known.label_column, "label")), None)
+    if label_column != known.label_column:  # that column then follows the label
+        blank_names = [name for name in blank_names if name != known.label_column]
+    return Corrections(
+        rows=rows, names=cell_names + blank_names, label_column=label_column, labels_are_numbers=has_numbers
+    )
+
+
+def _all_names(data: Data, options: DataOptions) -> list[str]:
+    """Also of the columns that are blank in every row, which checking leaves out."""
+    return _names([record for record in read_records(data, options) if isinstance(record.cells, Mapping)])
+
+
+def _respelt(cells: dict[str, Any], spellings: dict[str, str], known: KnownColumns) -> dict[str, Any]:
+    """`Topic` is the store's column `topic`, unless the store or the row has both."""
+    respelt = {}
+    for name, value in cells.items():
+        stored_name = spellings.get(plain_name(name), name)
+        respelt[name if name in known.names or stored_name in cells else stored_name] = value
+    return respelt
 
 
 def _names(records: Sequence[Record]) -> list[str]:

@@ -43,6 +43,7 @@ def metadata(
 ) -> bytes:
     """An array's zarr.json."""
     import zarr  # slow to import, and only a writer needs it
+    from zarr.codecs import Crc32cCodec, ZstdCodec
 
     written: dict[str, Any] = {}
     zarr.create_array(
@@ -52,7 +53,7 @@ def metadata(
         shards=shards,
         dtype=dtype,
         dimension_names=dimensions,
-        compressors=[zarr.codecs.ZstdCodec(level=1), zarr.codecs.Crc32cCodec()],
+        compressors=[ZstdCodec(level=1), Crc32cCodec()],
         chunk_key_encoding={"name": "default", "separator": "."},
         zarr_format=3,
     )

@@ -38,7 +38,7 @@ class Contents:
     @property
     def digest(self) -> str:
         model = self.model
-        values = [model.weights, model.template, model.adapter, self.sites, self.layers]
+        values: list[Any] = [model.weights, model.template, model.adapter, self.sites, self.layers]
         values += [self.encoding, self.dtype, self.seed, self.max_tokens, self.too_long]
         if model.content is not None:  # the markers of format 1 hold the digest of the values above alone
             values += [model.content, model.adapter_content, self.rank, self.template_options]

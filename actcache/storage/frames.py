@@ -21,7 +21,7 @@ def frames_digest(frames: Mapping[str, Frame]) -> str:
 
 
 def dump_frames(frames: Mapping[str, Frame]) -> dict[str, bytes]:
-    files = {}
+    files: dict[str, bytes] = {}
     for site, frame in frames.items():
         files |= dump_array(f"{site}/mean", frame.mean.numpy(), "layer", "hidden")
         files |= dump_array(f"{site}/deviation", frame.deviation.numpy(), "layer", "hidden")
