@@ -73,6 +73,9 @@ class ChunkReader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         self._ring.clear()
         self._copies.close()
@@ -85,11 +88,12 @@ class ChunkReader:
         ahead = min(len(chunks), self._ring_size)
         while len(self._ring) < ahead:
             self._ring.append(self._new_buffer())
+        ring = self._ring[:ahead]
         running: deque[Future[_Arrival]] = deque()
 
         def start(index: int) -> None:
             chunk = chunks[index]
-            running.append(self._threads.submit(self._fetch, chunk, self._ring[index % ahead], chunk in needed_again))
+            running.append(self._threads.submit(self._fetch, chunk, ring[index % ahead], chunk in needed_again))
 
         try:
             for index in range(ahead):
@@ -101,7 +105,7 @@ class ChunkReader:
                 try:
                     yield codes
                 finally:
-                    self._ring[index % ahead].release()
+                    ring[index % ahead].release()
                 if index + ahead < len(chunks):
                     start(index + ahead)
         finally:

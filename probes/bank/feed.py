@@ -5,7 +5,7 @@ Shapes: L planes, T tokens, B stored width, N rows of B in the feed's memory.
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple, Self
@@ -69,7 +69,8 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 class Feed:
     """A fixed number of slots, each for one chunk. Blocks pass through a window of them; any others keep their chunk.
 
-    `chunks` is how many different chunks will be asked for. `narrow_to` is the reader's.
+    `chunks` is how many different chunks will be asked for. `narrow_to` is the reader's. A `single_pass` goes at the
+    disk's pace and gains nothing from large blocks, so its window is as small as can be.
     """
 
     def __init__(
@@ -79,21 +80,20 @@ class Feed:
         device: torch.device,
         budget: Budget,
         narrow_to: Frame | None = None,
+        single_pass: bool = False,
     ) -> None:
         self.device = device
         features = schedules[0].corpus.features
         stores = [store for schedule in schedules for store in schedule.corpus.stores]
-        self._resources = ExitStack()
-        reader = ChunkReader(stores, features.sites, features.layers, device, budget.copies(), narrow_to)
-        self._reader = self._resources.enter_context(reader)
-        self.codings = reader.codings
+        self._reader = ChunkReader(stores, features.sites, features.layers, device, budget.copies(), narrow_to)
+        self.codings = self._reader.codings
         codings = self.codings.values()
         # A slot holds whole rows of any store, so that one number finds a row in all of the memory.
         row_bytes = math.lcm(*(coding.row_bytes for coding in codings))
         slot_bytes = row_bytes * math.ceil(max(coding.sizes[0] for coding in codings) / row_bytes)
         slot_tokens = max(coding.tokens for coding in codings)
         pool_chunks = max(schedule.pool_chunks for schedule in schedules)
-        enough = BLOCK_TOKENS[device.type] // slot_tokens + pool_chunks
+        enough = 0 if single_pass else BLOCK_TOKENS[device.type] // slot_tokens + pool_chunks
         self.window = max(pool_chunks, min(enough, window_bytes(device) // slot_bytes))
         slots = max(1, min(chunks, max(self.window, budget.device // slot_bytes)))
         self._slots_to_keep = chunks if chunks * slot_bytes <= budget.device else max(0, slots - self.window)
@@ -104,14 +104,17 @@ class Feed:
         except RuntimeError as error:
             raise UserError(
                 f"{device} has no room for {size_text(slots * slot_bytes)} of codes. "
-                "Lower --memory, or use fewer --layers."
+                "Free some of its memory, lower --memory, or use fewer --layers."
             ) from error
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._resources.close()
+        self.close()
+
+    def close(self) -> None:
+        self._reader.close()
         del self._codes, self._scales
 
     def stream(self, corpus: Corpus, blocks: Sequence[Block]) -> Generator[Loaded, None, None]:

@@ -60,7 +60,8 @@ def run_pass(plan: Pass, probes: Sequence[Probe], device: torch.device) -> Itera
     shares = [np.array(numbers) for numbers in (on_all_layers, on_one_layer) if numbers]
     schedule = Schedule(corpus)
     space = Space(corpus.features, corpus.stores[0].hidden)
-    with Feed([schedule], chunks=len(corpus.chunks(np.arange(len(corpus)))), device=device, budget=Budget()) as feed:
+    chunks = corpus.chunks(np.arange(len(corpus)))
+    with Feed([schedule], len(chunks), device, Budget(), single_pass=True) as feed:
         conversions = conversions_for(space, feed)
         banks = [Bank([entries[number] for number in numbers], space, feed, conversions) for numbers in shares]
         folds = [bank.fold(corpus.stores[0].files.location) for bank in banks]

@@ -64,13 +64,16 @@ class Trainer:
         try:
             self._start()
         except BaseException:
-            self.__exit__()
+            self.close()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.bar.close()
-        self.feed.__exit__()
+        self.feed.close()
 
     def run(self) -> list[Trained]:
         start = time.perf_counter()
