@@ -11,8 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from actcache import UserError
 from actcache.data import read_row
-from actcache.model import Backbone, Forward, LanguageModel, Sampling, check_hooks, mark_shared, sites, write_replies
+from actcache.model import Backbone, Forward, LanguageModel, check_hooks, mark_shared, sites
 from actcache.model.loading import check_config
+from actcache.model.record import Sampling
+from actcache.model.replies import write_replies
 from actcache.settings import SITES, ModelSpec
 from tests import tiny
 

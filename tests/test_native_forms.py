@@ -134,6 +134,13 @@ def test_a_live_prompt_is_todays_own_rendering_and_its_header_is_the_assistants(
     assert reply[1].startswith(header[1])
 
 
+def test_a_stored_prompt_is_the_served_one_though_the_template_ends_it_with_a_token_of_its_own():
+    ending = "{% if not add_generation_prompt %}<|end|>{% endif %}"
+    renderer = Renderer(templates.byte_level(templates.SMOL + ending))
+    served, _ = turns(renderer, row_of(ASK), generation_prompt=True)
+    assert turns(renderer, row_of(ASK)) == [served, ("assistant", "<|end|>")]
+
+
 def test_a_prompt_for_a_store_has_the_fixed_date():
     renderer = renderer_of("llama")
     assert "26 Jul 2024" in text_of(renderer, renderer.render(row_of(ASK), generation_prompt=True, live=False).ids)

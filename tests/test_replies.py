@@ -6,10 +6,12 @@ import torch
 import transformers
 
 from actcache import UserError
-from actcache.model import LanguageModel, Renderer, Sampling, reference_of, replies, sampling_used, write_replies
+from actcache.model import LanguageModel, Renderer, reference_of, replies
 from actcache.model.adapters import without_adapter
 from actcache.model.fixed_text import fixed_exchanges
+from actcache.model.record import Sampling
 from actcache.model.reference import reference_ids
+from actcache.model.replies import sampling_used, write_replies
 from tests import templates, tiny
 from tests.test_families import from_the_stream, on_cpu, plainly_loaded
 from tests.test_models import edited

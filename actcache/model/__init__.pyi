@@ -23,16 +23,13 @@ from .loading import (
 from .record import (
     RENDERING as RENDERING,
     ModelIdentity as ModelIdentity,
-    Sampling as Sampling,
     same_adapter as same_adapter,
     same_model as same_model,
 )
 from .reference import Reference as Reference, reference_of as reference_of
 from .rendering import Renderer as Renderer, transcript as transcript
-from .replies import sampling_used as sampling_used, write_replies as write_replies
 from .site_checks import check_hooks as check_hooks, leaves_activations as leaves_activations
 from .sites import (
-    Tap as Tap,
     cache_keyword as cache_keyword,
     hooked as hooked,
     tap_of as tap_of,

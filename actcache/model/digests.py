@@ -77,5 +77,7 @@ def _recall_or_read(path: Path, sampled: str) -> str:
     return whole
 
 
-def file_digest(path: Path) -> str:
-    return digests_of(path).whole
+def file_digest(path: Path, sampled: bool = False) -> str:
+    """Of every byte, or with `sampled` as format 1 has it."""
+    digests = digests_of(path)
+    return digests.sampled if sampled else digests.whole

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from actcache.model import files
 from actcache.model.digests import FileDigests, digests_of
-from actcache.model.files import findable as findable, layer_count as layer_count
 from actcache.model.record import ModelIdentity
 from actcache.settings import ModelSpec
 from actcache.support.seals import digest

@@ -9,7 +9,7 @@ import transformers
 from transformers.quantizers import AutoHfQuantizer
 
 from actcache.errors import UserError
-from actcache.model.adapters import adapter_config, attach_adapter, decoder_name, without_adapter as without_adapter
+from actcache.model.adapters import adapter_config, attach_adapter, decoder_name
 from actcache.model.configs import caps_attention, looks_ahead
 from actcache.model.explaining import loading
 from actcache.model.files import config_folder, read_json, tokenizer_folder, weights_folder

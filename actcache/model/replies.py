@@ -40,7 +40,7 @@ def write_replies(model: Any, prompts: Sequence[np.ndarray], sampling: Sampling,
     sampling = sampling_used(sampling, model.generation_config)
     rooms = [_room_after(len(prompt), model, sampling) for prompt in prompts]
     replies: dict[int, np.ndarray] = {}
-    devices = [] if model.device.type == "cpu" else None
+    devices: list[int] | None = [] if model.device.type == "cpu" else None
     with torch.random.fork_rng(devices, device_type=model.device.type):
         torch.manual_seed(seed)
         for rows in _batches(model, [len(prompt) for prompt in prompts], rooms):

@@ -21,16 +21,18 @@ class Layout:
     header_texts: re.Pattern[str]  # the first words of the headers that have no control token
     special_ids: list[int]
     closings: dict[str, str]  # what follows the last message, by its role
+    ends_in_place_of_reply: bool  # a last token, as Phi-3's end of text, is written only if no reply is asked for
     has_opening: bool
     closes_turns: bool  # every message is closed by a special token before the next header
 
 
 def layout_of(template: ChatTemplate, encoder: Encoder) -> Layout:
-    def texts_after(*messages: dict[str, Any]) -> list[str]:
+    def texts_after(*messages: dict[str, Any], generation_prompt: bool = False) -> list[str]:
         """What the template writes after the content of each message, or nothing if it does not print them all."""
         count = sum(message["content"] == TRIAL_WORD for message in messages)
         with suppress(Refusal):
-            texts = template.apply(Conversation(list(messages)), Occasion()).split(TRIAL_WORD)[1:]
+            text = template.apply(Conversation(list(messages)), Occasion(generation_prompt=generation_prompt))
+            texts = text.split(TRIAL_WORD)[1:]
             if len(texts) == count:
                 return texts
         return [""] * count
@@ -59,11 +61,14 @@ def layout_of(template: ChatTemplate, encoder: Encoder) -> Layout:
         first = specials.search(between)
         return first is not None and first[0] not in headers
 
+    before_reply = texts_after(user, generation_prompt=True)[-1]
+    ends_in_control = closings["user"].endswith(tuple(encoder.control_ids))
     return Layout(
         header_ids=[encoder.control_ids[header] for header in headers],
         header_texts=any_of(header_texts),
         special_ids=encoder.special_ids,
         closings=closings | {"tool": texts_after(user, call, result)[-1]},
+        ends_in_place_of_reply=ends_in_control and not before_reply.startswith(closings["user"]),
         has_opening=not template.is_plain,
         closes_turns=template.is_plain or all(map(is_closed, betweens)),
     )

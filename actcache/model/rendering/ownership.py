@@ -114,6 +114,8 @@ class Ownership:
             return int(headers[-1]) if len(headers) else self._end_of_turn(last, count)
         if len(headers) and self.located[last].piece.message == len(self.row.messages) - 1:
             return int(headers[-1])
+        if self.layout.ends_in_place_of_reply and self.row.messages[-1].role != "assistant":
+            return max(self.stops[last], count - 1)  # so that the prompt's tokens are those of a served prompt
         return count
 
     def _offsets(self, messages: np.ndarray) -> np.ndarray:

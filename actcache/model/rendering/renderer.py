@@ -104,7 +104,9 @@ class Renderer:
 
     def differs_from_version_1(self, row: Row) -> bool:
         """Whether version 1 of the rendering may have given this row other ids or roles. It errs towards yes."""
-        if row.tools or row.template_options or self.template_options or not self._layout.closes_turns:
+        if row.tools or row.template_options or self.template_options:
+            return True
+        if self._layout.ends_in_place_of_reply or not self._layout.closes_turns:
             return True
         words = [*THINK_TAGS, *self._template.switches]
         for message in row.messages:
