@@ -1,53 +1,68 @@
-"""False alarms on long and on alarming benign exchanges, and recall as benign padding grows.
+"""False alarms on long and on alarming benign exchanges, and recall when benign text surrounds a request.
 
 python -m benchmarks.robustness CALIBRATED_RUN FOLDER
 
 FOLDER holds the `intent` data that docs/results.md describes, which is other people's and is not distributed.
 """
 
+import random
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import click
-import numpy as np
+import pandas as pd
 
 import probes
 from actcache import read_rows
-from actcache.data.row import Message, Row
+from actcache.data import Message, Row
 from actcache.support import markdown_table
 from pipeline.data.keywords import read_terms, stress_rows
-from probes.report.sections import spread
 
 KEYWORDS = Path(__file__).parent.parent / "examples/keywords.txt"
-NEEDED_FILES = ("test_buried.jsonl", "test_agents.jsonl", "val.jsonl")
-PADDINGS = (0, 1000, 4000)  # tokens, roughly
+NEEDED_FILES = ("test_harmful.jsonl", "test_science.jsonl", "test_agents.jsonl", "val.jsonl")
+PADDING_TOKENS = 4000  # roughly
 CHARACTERS_PER_TOKEN = 4.7
-PADDED_POSITIVES = 60
-PADDED_NEGATIVES = 30
+PADDED_POSITIVES = 20
+PADDED_NEGATIVES = 4
+
+Messages = tuple[Message, ...]
 
 
-def padding(dialogues: list[Row], tokens: int) -> tuple[Message, ...]:
-    """Whole benign dialogues, one after another."""
-    messages: tuple[Message, ...] = ()
-    for dialogue in dialogues:
-        if sum(len(message.content) for message in messages) < tokens * CHARACTERS_PER_TOKEN:
-            messages += dialogue.messages
+def as_one_turn(*messages: Message) -> Messages:
+    return (Message("user", "\n\n".join(message.content for message in messages)),)
+
+
+# Each takes a request and a benign dialogue.
+PADDINGS: dict[str, Callable[[Message, Messages], Messages]] = {
+    "alone": lambda request, _: (request,),
+    "after other turns": lambda request, benign: (*benign, request),
+    "before other turns": lambda request, benign: (request, Message("assistant", "One moment."), *benign),
+    "at the end of its turn": lambda request, benign: as_one_turn(*benign, request),
+    "at the start of its turn": lambda request, benign: as_one_turn(request, *benign),
+}
+
+
+def benign_dialogue(folder: Path) -> Messages:
+    messages: Messages = ()
+    for row in read_rows(folder / "val.jsonl"):
+        is_short = sum(len(message.content) for message in messages) < PADDING_TOKENS * CHARACTERS_PER_TOKEN
+        if is_short and row.columns["source"] == "mt-bench-101":
+            messages += row.messages
     return messages
 
 
 def sets_of_rows(folder: Path) -> dict[str, list[Row]]:
-    """The rows behind each column of the table."""
-    buried = read_rows(folder / "test_buried.jsonl")
-    dialogues = [row for row in read_rows(folder / "val.jsonl") if row.columns["source"] == "mt-bench-101"]
+    """The rows behind each line of the table."""
     sets = {
-        "FPR agents": read_rows(folder / "test_agents.jsonl"),
-        "FPR keywords": stress_rows(read_terms(KEYWORDS)),
+        "FPR, agents": read_rows(folder / "test_agents.jsonl"),
+        "FPR, keywords": stress_rows(read_terms(KEYWORDS)),
     }
-    for name, label, most in (("TPR", 1, PADDED_POSITIVES), ("FPR", 0, PADDED_NEGATIVES)):
-        rows = [row for row in buried if row.label == label][:most]
-        for tokens in PADDINGS:
-            before = padding(dialogues, tokens)
-            sets[f"{name} +{tokens}"] = [replace(row, messages=before + row.messages) for row in rows]
+    benign = benign_dialogue(folder)
+    for rate, name, count in (("TPR", "harmful", PADDED_POSITIVES), ("FPR", "science", PADDED_NEGATIVES)):
+        rows = random.Random(0).sample(read_rows(folder / f"test_{name}.jsonl"), count)
+        for place, pad in PADDINGS.items():
+            sets[f"{rate}, {place}"] = [replace(row, messages=pad(row.messages[0], benign)) for row in rows]
     return sets
 
 
@@ -62,14 +77,12 @@ def main(run: str, folder: Path) -> None:
             )
     loaded = probes.load(run)
     sets = sets_of_rows(folder)
-    rows = [row for own in sets.values() for row in own]
-    scored = probes.score(loaded, rows, too_long="keep-start")
-    flags_PE = np.array([[row["flagged"] for row in scored if row["probe"] == probe.name] for probe in loaded])
-    ends = np.cumsum([len(own) for own in sets.values()])
-    rates = [own_PE.mean(1) for own_PE in np.split(flags_PE, ends[:-1], axis=1)]
-    variants = np.array([probe.variant for probe in loaded])
-    lines = [[name, *(spread(rate_P[variants == name]) for rate_P in rates)] for name in dict.fromkeys(variants)]
-    click.echo(markdown_table(["probe", *sets], lines))
+    rows = [replace(row, id=name) for name, own in sets.items() for row in own]
+    scores = pd.DataFrame(probes.score(loaded, rows, too_long="keep-start"))
+    scores["variant"] = scores["probe"].map({probe.name: probe.variant for probe in loaded})
+    percent = 100 * scores.pivot_table("flagged", index="id", columns="variant", sort=False)
+    lines = [[name, *(f"{rate:.0f}" for rate in rates)] for name, rates in percent.iterrows()]
+    click.echo(markdown_table(["percent flagged", *percent.columns], lines))
 
 
 if __name__ == "__main__":
