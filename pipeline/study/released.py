@@ -85,7 +85,7 @@ def _model_key(spec: ModelSpec) -> str:
     adapter = None
     if spec.adapter:
         paths = sorted(actcache.model.adapter_folder(spec.adapter).glob("adapter_*"))
-        adapter = [actcache.model.file_digest(path) for path in paths]
+        adapter = [actcache.model.file_digest(path, sampled=True) for path in paths]
     if Path(spec.name).expanduser().is_dir():
         identity = actcache.model.identify(spec)
         return digest(identity.weights, identity.template, adapter)
