@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -14,10 +15,14 @@ from actcache import UserError
 from actcache.model import Renderer, identify
 from actcache.settings import ROLES, ModelSpec
 from probes.cli import main
+from probes.core import Guard, Target
 from probes.serving.request_log import LoggedRequest, RequestLog, read_log
 from probes.serving.vllm_plugin import launching, requirements
 from probes.serving.vllm_plugin.admission import Admission
-from probes.serving.vllm_plugin.settings import GuardConfig
+from probes.serving.vllm_plugin.prefixes import Trail
+from probes.serving.vllm_plugin.reporting import Reporter
+from probes.serving.vllm_plugin.settings import GuardConfig, ServeSettings
+from probes.serving.vllm_plugin.watching import Watch
 from tests import made_up, tiny
 
 TOKENIZER = tiny.tokenizer()
@@ -158,6 +163,10 @@ def test_the_command_serves_the_probes_adapter_on_loopback(serve, model, tmp_pat
     assert "--enable-lora" in command and value_of("--host", command) == "127.0.0.1"
     assert "was made with the adapter" in serve(probe, "--shadow", "--adapter", "")[0].output
 
+    trained_without = made_up.probe(model=identify(ModelSpec(str(model))))
+    assert "--enable-lora" in serve(made_up.at(trained_without, 0, adapter=str(adapter)))[1]
+    assert "--enable-lora" not in serve(made_up.at(probe, 0, adapter=None))[1]
+
 
 @pytest.mark.parametrize(
     ("words", "message"),
@@ -188,6 +197,37 @@ def test_only_the_pinned_release_of_vllm_is_accepted(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.37.0")
     with pytest.raises(UserError, match=r"0\.37\.0 is installed"):
         requirements.check_version()
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_flag_names_its_probe_and_category_and_scores_and_text_are_told_only_if_asked(asked, stores):
+    both = [made_up.at(made_up.probe(seed=seed, target=Target(category="zoo" * seed or None)), 1) for seed in (0, 1)]
+    renderer = Renderer(TOKENIZER)
+    settings = ServeSettings(log="log", log_text=asked, show_scores=asked)
+    reporter = Reporter(Guard(both, share_bound=False), renderer, settings)
+    row = tiny.rows(1)[0]  # the first of the training store
+    sent = request(USER + row["messages"][0]["content"] + REPLY, request_id="2_chatcmpl-a-0123abcd")
+    sent.num_prompt_tokens = len(sent.prompt_token_ids)
+    sent.output_token_ids = TOKENIZER.encode("yes!")
+    watch = Watch(
+        trail=Trail([]),
+        prompt=renderer.read_ids(sent.prompt_token_ids),
+        prompt_end=sent.num_prompt_tokens - len("<assistant\n"),
+        computed=sent.num_prompt_tokens + 3,
+        scores_P=np.array([-np.inf, 2.5]),
+    )
+    reason = reporter.reason(watch)
+    assert "swim-1" in reason and "zoo" in reason and "swim-0" not in reason
+    assert ("2.5" in reason) == asked
+
+    record = reporter.record(sent, watch, "stopped")
+    assert (record.id, record.choice, record.flagged, record.reply_tokens) == ("chatcmpl-a", 2, True, 3)
+    assert [(each.score, each.category, each.flagged) for each in record.scores] == [
+        (None, None, False),
+        (2.5, "zoo", True),
+    ]
+    assert record.prompt_fingerprint == stores["train"].array("prompt_fingerprint")[0]
+    assert (record.reply, record.prompt is not None) == (("yes", True) if asked else (None, False))
 
 
 def test_the_log_keeps_text_as_text_and_survives_an_unfinished_line(tmp_path):

@@ -12,7 +12,7 @@ import numpy as np
 
 from actcache import UserError
 from actcache.data import read_row
-from actcache.model import Renderer, Tokens, is_adapter_of, same_adapter
+from actcache.model import Renderer, Tokens, adapter_folder, is_adapter_of
 from actcache.settings import ROLES
 from probes.core import Probe, prompt_length
 
@@ -26,10 +26,10 @@ TRUST = "The server's operator can allow such requests with --trust-clients."
 class Admission:
     def __init__(self, probes: list[Probe], renderer: Renderer, trust_clients: bool) -> None:
         self.renderer = renderer
-        self.model = probes[0].model
-        self._is_own_adapter = lru_cache(partial(is_adapter_of, self.model))
+        self._needs_adapter = bool(probes[0].adapter_name)
+        self._is_own_adapter = lru_cache(partial(is_own_adapter, probes[0]))
         for probe in probes:
-            if not same_adapter(probe.model, self.model):
+            if probe.adapter_name != probes[0].adapter_name:
                 raise UserError(f"{probes[0].name} and {probe.name} need different adapters. Serve them apart.")
 
         # A probe that reads only the assistant guards what the model writes, which no client can give another role.
@@ -63,11 +63,11 @@ class Admission:
         return tokens
 
     def _check_adapter(self, lora_request: Any) -> None:
-        if self.model.adapter is None:
-            if lora_request is not None:
-                raise UserError("The guard was made for the model without an adapter. Ask for that model.")
-        elif lora_request is None or not self._is_own_adapter(lora_request.lora_path):
+        if self._is_own_adapter(None if lora_request is None else lora_request.lora_path):
+            return
+        if self._needs_adapter:
             raise UserError("The guard was made for one adapter of this model. Ask for that adapter by its name.")
+        raise UserError("The guard was made for the model without an adapter. Ask for that model.")
 
     def _check_all_is_read(self, probe: Probe, tokens: Tokens) -> None:
         end = max(prompt_length(tokens.roles), tokens.opening)
@@ -91,6 +91,15 @@ class Admission:
         for name in DICTATING:
             if getattr(sampling_params, name):
                 raise UserError(f"The guard does not read replies, and {name} could put any text in one. {TRUST}")
+
+
+def is_own_adapter(probe: Probe, adapter: str | None) -> bool:
+    """Whether the probe's threshold was set under this adapter, given by its folder or hub name, or under none."""
+    if not adapter or not probe.adapter_name:
+        return not adapter and not probe.adapter_name
+    if probe.adapter_name == probe.model.adapter_name:
+        return is_adapter_of(probe.model, adapter)
+    return adapter_folder(adapter) == adapter_folder(probe.adapter_name)  # a calibration records only the name
 
 
 def _reads_replies(probe: Probe) -> bool:

@@ -23,7 +23,8 @@ class ProjectingHooks:
         if config.hidden_size != weight_CSLH.shape[3] or config.num_hidden_layers <= projection.layers[-1]:
             probe = projection.probes[0]
             raise UserError(f"{probe.name} was trained on {probe.model.name}, and this is another model. Serve that.")
-        self.sums_NC = weight_CSLH.new_empty(max_tokens, len(weight_CSLH))
+        # vLLM compiles on its largest step. The spare row keeps that from being traced as the whole buffer.
+        self.sums_NC = weight_CSLH.new_empty(max_tokens + 1, len(weight_CSLH))
         self.clear()
 
         layers = _decoder_layers(model, config.num_hidden_layers)

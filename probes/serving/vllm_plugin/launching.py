@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from actcache import UserError
-from actcache.model import adapter_folder, is_adapter_of
+from actcache.model import adapter_folder
 from actcache.support import log, settings_from
 from probes.core import Guard, load
 from probes.serving.request_log import RequestLog
+from probes.serving.vllm_plugin.admission import is_own_adapter
 from probes.serving.vllm_plugin.requirements import REFUSAL_FILE, check_version
 from probes.serving.vllm_plugin.settings import KEY, SCHEDULER, WORKER, GuardConfig, ServeSettings
 
 Paths = str | os.PathLike | Sequence[str | os.PathLike]
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of vLLM's --max-lora-rank
+TEMPLATE_OPTIONS = "--default-chat-template-kwargs"
 OUR_OPTIONS = ("--worker-cls", "--scheduler-cls", "--additional-config")
 
 
@@ -58,7 +60,7 @@ def server_command(
     adapter: str | os.PathLike | None = None,
 ) -> list[str]:
     """The command line of `vllm serve`."""
-    given = {option.partition("=")[0].replace("_", "-") for option in vllm_options}
+    given = {_option_in(word) for word in vllm_options}
     for option in OUR_OPTIONS:
         if option in given:
             raise UserError(
@@ -69,10 +71,11 @@ def server_command(
     defaults = {"--host": "127.0.0.1"}
     if "revision" in arguments:
         defaults["--revision"] = arguments["revision"]
-    if guard.template_options:
-        # Dotted, so that vLLM merges them with any that the operator adds.
-        for name, value in guard.template_options.items():
-            defaults[f"--default-chat-template-kwargs.{name}"] = json.dumps(value)
+    # Dotted, so that vLLM merges them with any that the operator gives in that form.
+    for name, value in guard.template_options.items():
+        defaults[f"{TEMPLATE_OPTIONS}.{name}"] = json.dumps(value)
+    if guard.template_options and TEMPLATE_OPTIONS in given:
+        raise UserError(f"The probe sets some template options. Give yours as {TEMPLATE_OPTIONS}.NAME VALUE.")
     defaults |= _adapter_options(guard, adapter)
 
     command = ["vllm", "serve", arguments["model"]]
@@ -84,6 +87,12 @@ def server_command(
     command += vllm_options
     command += ["--worker-cls", WORKER, "--scheduler-cls", SCHEDULER]
     return [*command, f"--additional-config.{KEY}", json.dumps(config.entry())]
+
+
+def _option_in(word: str) -> str:
+    """The option that a word of a command line names, as vLLM reads it: `--a_b.c_d=1` is `--a-b.c_d`."""
+    option, dot, key = word.partition("=")[0].partition(".")
+    return option.replace("_", "-") + dot + key
 
 
 def _config(probes: Paths, settings: dict[str, Any]) -> GuardConfig:
@@ -119,19 +128,19 @@ def _engine_arguments(config: GuardConfig, guard: Guard, model: str | os.PathLik
     }
     if name == recorded.name and recorded.revision:
         arguments["revision"] = recorded.revision
-    if recorded.adapter:
+    if guard.probes[0].adapter_name:
         arguments["enable_lora"] = True
     return arguments
 
 
 def _adapter_options(guard: Guard, adapter: str | os.PathLike | None) -> dict[str, str]:
     probe = guard.probes[0]
-    name = probe.model.adapter_name if adapter is None else os.fspath(adapter)
-    if not name and not probe.model.adapter:
+    name = probe.adapter_name if adapter is None else os.fspath(adapter)
+    if not is_own_adapter(probe, name):
+        needed = f"the adapter {probe.adapter_name}" if probe.adapter_name else "no adapter"
+        raise UserError(f"{probe.name} was made with {needed}. Serve the same, or calibrate it on a store of this one.")
+    if not name:
         return {}
-    if not name or not probe.model.adapter or not is_adapter_of(probe.model, name):
-        needed = f"the adapter {probe.model.adapter_name}" if probe.model.adapter else "no adapter"
-        raise UserError(f"{probe.name} was made with {needed}. Serve the same, or make a probe for this adapter.")
     folder = adapter_folder(name)
     described = json.loads((folder / "adapter_config.json").read_bytes())
     rank = max([described.get("r", 1), *(described.get("rank_pattern") or {}).values()])
@@ -150,10 +159,15 @@ def _announce(guard: Guard, settings: ServeSettings) -> None:
     for probe in guard.probes:
         if probe.prompts_only:
             log.warning(f"{probe.name} judges prompts only. It leaves replies unguarded.")
-    if guard.reply_limit is not None and not settings.longer_replies:
+    if guard.reply_limit is None:
+        return
+    covered = f"The bound on false alarms covers replies of up to {guard.reply_limit} tokens"
+    if settings.limit_replies:
+        log.warning(f"{covered}, so replies end there.")
+    else:
         log.warning(
-            f"Replies end at {guard.reply_limit} tokens, the longest that the guard was calibrated on. "
-            "Calibrate on longer ones, or pass --longer-replies."
+            f"{covered}. Longer ones are guarded too, but may be stopped more often. "
+            "Calibrate on longer replies, or pass --limit-replies."
         )
 
 

@@ -70,7 +70,8 @@ class Scheduler(PlainScheduler):
         self._admission = Admission(scorer.probes, renderer, trust_clients=settings.trust_clients)
         self._reporter = Reporter(scorer.guard, renderer, settings)
         self._log = RequestLog(settings.log) if settings.log else None
-        self._reply_limit = None if settings.shadow or settings.longer_replies else scorer.reply_limit
+        self._calibrated_length = scorer.reply_limit
+        self._reply_limit = scorer.reply_limit if settings.limit_replies else None
 
     def _is_cached(self, block_hash: Hashable) -> bool:
         groups = range(len(self.kv_cache_config.kv_cache_groups))
@@ -173,7 +174,7 @@ class Scheduler(PlainScheduler):
         self._watcher.close(guarded.watch)
         try:
             record = self._reporter.record(request, guarded.watch, _outcome(guarded))
-            metrics.count(record)
+            metrics.count(record, self._calibrated_length)
             if self._log is not None:
                 self._log.write(record)
         except Exception:  # a full disk must not take the server down

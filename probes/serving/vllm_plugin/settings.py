@@ -17,7 +17,7 @@ class ServeSettings:
     log: str | None = setting(None, "Append each request's scores to this JSON Lines file.", metavar="FILE")
     log_text: bool = setting(False, "Put each prompt and reply in the log too.")
     show_scores: bool = setting(False, "Tell a client the score that stopped its request.")
-    longer_replies: bool = setting(False, "Allow replies longer than those calibrated on, where the bound may fail.")
+    limit_replies: bool = setting(False, "End replies at the length calibrated on, past which the bound may fail.")
     trust_clients: bool = setting(False, "Accept requests that hold text in a role which a probe does not read.")
     share_bound: bool = setting(
         True,
@@ -33,6 +33,8 @@ class ServeSettings:
     def __post_init__(self) -> None:
         if self.log_text and not self.log:
             raise UserError("--log-text needs a log. Add --log FILE.")
+        if self.shadow and self.limit_replies:
+            raise UserError("Shadow mode changes no reply, so it cannot limit them. Leave out --limit-replies.")
         for name, value in vars(self).items():
             if name != "log" and not isinstance(value, bool):  # the text "false" would count as true
                 raise UserError(f"The setting {name} must be true or false, not {value!r}.")
