@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --editable
+VLLM_BIN = .venv-vllm/bin
 
-.PHONY: test demo
+.PHONY: test test-vllm test-vllm-slow demo
 
 test: .venv/.dev
 	$(BIN)/ruff check .
@@ -10,6 +11,13 @@ test: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+test-vllm: .venv-vllm/.installed
+	$(VLLM_BIN)/pytest tests_vllm -m 'not slow'
+
+# A compiled model, tensor parallelism and more model families.
+test-vllm-slow: .venv-vllm/.installed
+	$(VLLM_BIN)/pytest tests_vllm -m slow
 
 demo: .venv/.installed
 	$(BIN)/probe-pipeline demo
@@ -23,4 +31,12 @@ demo: .venv/.installed
 
 .venv/.dev: .venv/.installed
 	$(INSTALL) '.[dev]'
+	touch $@
+
+# vLLM's own wheel, run on the CPU: tests_vllm/cpu_stand_ins replaces its compiled kernels.
+.venv-vllm/.installed: pyproject.toml tests_vllm/left-out.txt tests_vllm/cpu_stand_ins/pyproject.toml
+	$(PYTHON) -m venv .venv-vllm
+	$(VLLM_BIN)/pip install --quiet torch==2.13.0 uv
+	$(VLLM_BIN)/uv pip install --quiet --python $(VLLM_BIN)/python --excludes tests_vllm/left-out.txt \
+		--editable '.[vllm,peft]' --editable tests_vllm/cpu_stand_ins pytest
 	touch $@
