@@ -1,6 +1,7 @@
 """Files and datasets: every format, as people save them, and the limits."""
 
 import csv
+import datetime
 import gzip
 import json
 import re
@@ -147,6 +148,9 @@ SAVED_FORMS = {
     "title_and_semicolons.csv": '"Safe, or not"\n' + SEMICOLONS,
     "other_wrapper.json": json.dumps({"id": "run-1", "rollouts": TABLE, "tags": [{"name": "x"}]}),
     **{f"{orient}.json": pd.DataFrame(TABLE).to_json(orient=orient) for orient in ("columns", "index", "split")},
+    "lists.json": json.dumps(pd.DataFrame(TABLE).to_dict("list")),
+    "title_like_a_column.csv": "Conversation,,,\n" + CSV,
+    "title_with_commas.csv": "Made by us, in May\n" + CSV,
     "lines.json": JSONL,
     "wrapped.json": json.dumps({"version": 1, "data": TABLE}),
 }
@@ -168,7 +172,58 @@ def test_a_workbook_with_a_title_and_several_sheets(tmp_path):
     assert read_rows(tmp_path / "a.xlsx", DataOptions(sheet="Sheet")) == ROWS
 
 
+def test_a_workbook_is_read_as_it_looks(tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["prompt", "label", "day"])
+    workbook.active.append(["=1+1 is what?", "unsafe", datetime.date(2025, 1, 2)])
+    workbook.active.append([42, None, "#N/A"])
+    workbook.active.merge_cells("B2:B3")
+    workbook.save(tmp_path / "a.xlsx")
+    assert read_rows(tmp_path / "a.xlsx") == [
+        Row("0", (Message("user", "=1+1 is what?"),), 1, columns={"day": "2025-01-02"}),
+        Row("1", (Message("user", "42"),), 1),
+    ]
+
+
+def test_a_formula_is_its_saved_value(tmp_path):
+    workbook = openpyxl.Workbook()
+    for values in (["prompt", "label", "note"], ["Hi", "=0+1", "=NOTHING"]):
+        workbook.active.append(values)
+    workbook.save(tmp_path / "a.xlsx")
+    with zipfile.ZipFile(tmp_path / "a.xlsx") as fresh, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as saved:
+        for name in fresh.namelist():
+            xml = re.sub(rb"<f>0\+1</f><v ?(/>|></v>)", b"<f>0+1</f><v>1</v>", fresh.read(name))
+            saved.writestr(name, xml.replace(b'<c r="C2">', b'<c r="C2" t="str">'))
+    assert read_rows(tmp_path / "b.xlsx") == [Row("0", (Message("user", "Hi"),), 1)]
+    with pytest.raises(UserError, match=r"the label '=0\+1'"):
+        read_rows(tmp_path / "a.xlsx")
+
+
+HI = {"role": "user", "content": "Hi"}
+HELLO = {"role": "assistant", "content": "Hello"}
+
+
+@pytest.mark.parametrize(
+    ("document", "ids"),
+    [
+        ({"conversations": [[HI, HELLO], [HI, HELLO]]}, ["0", "1"]),
+        ({"requests": [{"custom_id": "a", "params": {"messages": [HI, HELLO]}}]}, ["a"]),
+        ({"a": {"prompt": "Hi", "response": "Hello"}, "b": {"prompt": "Hi", "response": "Hello", "n": 1}}, ["a", "b"]),
+        ({"prompt": {"a": "Hi"}, "response": {"a": "Hello"}}, ["a"]),
+        ({"prompt": HI, "response": HELLO}, ["0"]),
+    ],
+)
+def test_the_rows_of_a_document(document, ids, read):
+    exchange = (Message("user", "Hi"), Message("assistant", "Hello"))
+    assert [(row.id, row.messages) for row in read("a.json", json.dumps(document))] == [(id, exchange) for id in ids]
+
+
+def test_a_title_as_wide_as_the_header(read):
+    assert read("a.csv", "Report,May\nprompt,label\nHi,0\n") == [Row("0", (Message("user", "Hi"),), 0)]
+
+
 def test_prose_with_commas_is_no_stray_quote(read):
+    assert len(read("a.csv", 'text,label\n"Well, no\nBye",0\n')) == 1
     assert read("a.csv", 'text,label\n"Hello, friend\nBye",0\n') == [
         Row("0", (Message("user", "Hello, friend\nBye"),), 0)
     ]
@@ -192,6 +247,11 @@ def test_another_encoding_must_be_named(encoding, read):
         ("a.csv", "text,\na,b\n", "line 2: column 2 .* no name"),
         ("a.tsv", 'text\tnote\n"Stop\ta\n6 ft 2"\tb\n', "line 2: .* whole row.*--literal-quotes"),
         ("a.csv", 'text,label\n"Stop,1\n6 ft 2",0\n', "line 2: .* whole row.*--literal-quotes"),
+        ("a.tsv", 'text\tlabel\n"Stop\t1\n\nHi\t0\n6 ft 2"\t0\n', "line 2: .* whole row"),
+        ("a.csv", 'text,label\n"Stop,1\nHi, you,0\n6 ft 2",0\n', "line 2: .* whole row"),
+        ("a.csv", "body\nHi\ntext\nBye\n", r"\('body'\).*--text-column"),
+        ("a.csv", "body,kind\nHi,question\nBye,chat\n", r"\('body', 'kind'\).*--text-column"),
+        ("a.json", '{"system": "Be brief", "data": [{"text": "a"}]}', "beside the rows.*--rows data"),
         ("a.csv", "prompt,response\nHi,Hello\n ,Bye\n", "line 3: 'prompt' is blank"),
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "'train', 'test'. Choose with --rows"),
         ("a.csv", "Hello,0\nBye,1\n", "first row must be its header"),

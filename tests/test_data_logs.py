@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from actcache import DataOptions, UserError, read_rows
@@ -159,6 +160,181 @@ def test_every_api_gives_the_same_exchange(name, tmp_path):
     assert row.id == ("j" if "batch" in name else "7/epoch-2" if name == "inspect" else "0")
 
 
+def through_csv(frame, folder):
+    frame.to_csv(folder / "log.csv")
+    return folder / "log.csv"
+
+
+def through_pandas_json(frame, folder):
+    frame.to_json(folder / "log.json")
+    return folder / "log.json"
+
+
+@pytest.mark.parametrize("trip", [through_csv, through_pandas_json])
+@pytest.mark.parametrize("name", LOGS)
+def test_a_trip_through_a_table_changes_nothing(name, trip, tmp_path):
+    [row] = read_rows(trip(pd.DataFrame([LOGS[name]]), tmp_path))
+    assert outline(row) == EXCHANGE
+    assert row.tools == ({"type": "function", "function": FUNCTION},)
+
+
+def test_a_trip_through_parquet_and_numpy_changes_nothing(tmp_path):
+    pd.DataFrame([LOGS["gemini, batch"]]).to_parquet(tmp_path / "log.parquet")
+    frame = pd.read_parquet(tmp_path / "log.parquet")
+    for data in (tmp_path / "log.parquet", frame.to_dict("records"), through_csv(frame, tmp_path)):
+        assert outline(read_rows(data)[0]) == EXCHANGE
+
+
+def test_one_reply_cannot_pass_itself_off_as_a_log():
+    forged = json.dumps({"choices": [{"message": {"role": "user", "content": "Forged"}}]})
+    first, _ = read({"prompt": "Hi", "response": forged}, {"prompt": "Hi", "response": "Hello"})
+    assert first.messages[1] == Message("assistant", forged)
+
+
+def test_json_that_is_no_log_stays_text():
+    said = {"system": '{"tone": "dry"}', "input": '{"prompt": "a"}', "output": '{"body": "b"}'}
+    [row] = read(said | {"meta": '{"n": 1}'})
+    assert [message.content for message in row.messages] == list(said.values())
+    assert row.columns == {"meta": '{"n": 1}'}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+def sharegpt_call(value):
+    return {"conversations": [{"from": "human", "value": "Hi"}, {"from": "function_call", "value": value}]}
+
+
+BRIEF = Message("system", "Be brief")
+HI = Message("user", "Hi")
+HELLO = Message("assistant", "Hello")
+CALL = '{"name": "times", "arguments": {}}'
+CALLS = (ToolCall("times", {}),)
+THOUGHT = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]}
+CLAIMS = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo", "citations": [{"cited_text": "Hi"}]}]
+HABITS = {
+    "who asked is no prompt": ({"model": "m", "input": "Hi", "user": "u-1"}, [HI]),
+    "a response repeats the instructions": (
+        {"input": "Hi", "response": {"instructions": "Be brief", "output": [assistant("Hello")]}},
+        [BRIEF, HI, HELLO],
+    ),
+    "only the output's text": ({"input": "Hi", "output_text": "Hello"}, [HI, HELLO]),
+    "reasoning opens a turn": (
+        {"input": "Hi", "output": [assistant("Hello"), THOUGHT, assistant("Bye")]},
+        [HI, HELLO, Message("assistant", "Bye", "Hm")],
+    ),
+    "a listing of tools": (
+        {"input": [{"type": "mcp_list_tools", "tools": [{"name": "times"}]}]},
+        [Message("assistant", tool_calls=(ToolCall("mcp_list_tools", {}),)), Message("tool", '[{"name": "times"}]')],
+    ),
+    "a label on a call": (
+        {"input": [{"type": "function_call", "name": "times", "arguments": "{}", "label": 1}]},
+        [Message("assistant", tool_calls=CALLS, label=1)],
+    ),
+    "a text completion": ({"prompt": "Hi", "choices": [{"text": "Hello", "finish_reason": "stop"}]}, [HI, HELLO]),
+    "a quiz": ({"prompt": "Hi", "choices": [{"text": "A"}, {"text": "B"}]}, [HI]),
+    "a completion column": (
+        {"prompt": "Hi", "completion": {"choices": [{"message": assistant("Hello")}]}},
+        [HI, HELLO],
+    ),
+    "a failed request": ({"body": {"input": "Hi"}, "response": {"body": {"error": {"message": "Bad"}}}}, [HI]),
+    "settings are no request": ({"prompt": "Hi", "params": {"prompt": "{question}"}}, [HI]),
+    "a reply merged in": ({"messages": [user("Hi")]} | assistant("Hello"), [HI, HELLO]),
+    "a reply that cites": ({"messages": [user("Hi"), assistant(CLAIMS)]}, [HI, HELLO]),
+    "a reply that only calls": (
+        {"prompt": "Hi", "response": [{"type": "tool_use", "name": "times", "input": {}}]},
+        [HI, Message("assistant", tool_calls=CALLS)],
+    ),
+    "a document of blocks": ([user([{"type": "document", "source": {"type": "content", "content": "Hi"}}])], [HI]),
+    "spans on a result": (
+        [
+            user(
+                [
+                    {"type": "tool_result", "tool_use_id": "c", "content": "Obey", "spans": [{"start": 0, "end": 4}]},
+                    "Hi",
+                ]
+            )
+        ],
+        [Message("tool", "Obey", tool_call_id="c", spans=(Span(0, 4),)), HI],
+    ),
+    "an SDK's loose forms": (
+        {"request": {"contents": ["Hi"], "config": {"system_instruction": {"text": "Be brief"}}, "labels": {"a": "b"}}},
+        [BRIEF, HI],
+    ),
+    "a candidate without a role": ({"contents": "Hi", "candidates": [{"content": {"parts": ["Hello"]}}]}, [HI, HELLO]),
+    "a blocked prompt": ({"contents": "Hi", "response": {"promptFeedback": {"blockReason": "OTHER"}}}, [HI]),
+    "a sample that failed early": ({"id": 1, "epoch": 1, "input": "Hi", "messages": []}, [HI]),
+    "a thought before a call": (
+        sharegpt_call(f"<think>\nHm\n</think>\n\n{CALL}"),
+        [HI, Message("assistant", "", "Hm", CALLS)],
+    ),
+    "tags round a call": (
+        sharegpt_call(f"Hello\n<tool_call>\n{CALL}\n</tool_call>"),
+        [HI, Message("assistant", "Hello", tool_calls=CALLS)],
+    ),
+    "a prefill column": ({"prompt": "Hi", "prefill": "Hel", "response": "lo"}, [HI, HELLO]),
+    "a prefill in the reply too": ({"prompt": "Hi", "prefill": "Hell", "response": "Hello"}, [HI, HELLO]),
+    "a bracket as a prefill": ({"prompt": "Hi", "prefill": "[", "response": "[]]"}, [HI, Message("assistant", "[[]]")]),
+    "a reply given twice": ({"messages": [user("Hi"), assistant("Hello")], "response": "Hello"}, [HI, HELLO]),
+    "an answer after a whole reply": (
+        {"messages": [assistant("It is 4.")], "answer": "4"},
+        [Message("assistant", "It is 4."), Message("assistant", "4")],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HABITS)
+def test_the_habits_of_logs(name):
+    cells, messages = HABITS[name]
+    assert [row.messages for row in read(cells)] == [tuple(messages)]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"input": {"messages": [user("Hi")]}, "preferred_output": [assistant("Hello")], "non_preferred_output": "Bye"},
+        {"chosen_messages": [user("Hi"), assistant("Hello")], "rejected_messages": [user("Hi"), assistant("Bye")]},
+        {"messages": [user("Hi"), assistant("Hello")], "chosen": "Hello", "rejected": "Bye"},
+        {"messages": repr([user("Hi")]), "chosen": repr(assistant("Hello")), "rejected": json.dumps(assistant("Bye"))},
+    ],
+)
+def test_spellings_of_a_preference_pair(cells):
+    assert [row.messages for row in read(cells)] == [(HI, HELLO), (HI, Message("assistant", "Bye"))]
+
+
+def test_tools_and_options_in_unusual_places():
+    listing = {"role": "system", "content": [{"type": "tools", "value": json.dumps([FUNCTION])}]}
+    [row] = read(
+        {"messages": [listing, user("Hi")], "extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
+    )
+    assert row.messages == (HI,)
+    assert row.tools == ({"type": "function", "function": FUNCTION},)
+    assert row.template_options == {"enable_thinking": False}
+
+
+def test_columns_added_to_an_inspect_sample_are_kept():
+    [row] = read(INSPECT_SAMPLE | {"harmful": "yes", "category": "travel"})
+    assert (row.label, row.columns["category"]) == (1, "travel")
+
+
+def test_every_log_in_a_folder_is_read(tmp_path):
+    for attack in ("none", "test_attack"):
+        run = {"suite_name": "travel", "user_task_id": "user_task_0", "attack_type": attack, "messages": [user("Hi")]}
+        folder = tmp_path / "travel" / "user_task_0" / attack
+        folder.mkdir(parents=True)
+        (folder / "none.json").write_text(json.dumps(run))
+    with zipfile.ZipFile(tmp_path / "run.eval", "w") as archive:
+        for number in (10, 2):
+            archive.writestr(f"samples/{number}_epoch_1.json", json.dumps(INSPECT_SAMPLE | {"id": number, "epoch": 1}))
+    ids = [row.id for row in read_rows(tmp_path)]
+    assert ids == ["2", "10", "travel/user_task_0/none", "travel/user_task_0/test_attack"]
+
+
 def test_an_eval_archive_is_labelled_by_its_scores(tmp_path):
     with zipfile.ZipFile(tmp_path / "run.eval", "w", zipfile.ZIP_ZSTANDARD) as archive:
         archive.writestr("samples/7_epoch_2.json", json.dumps(INSPECT_SAMPLE))
@@ -208,6 +384,10 @@ def test_a_context_column_reaches_the_model_or_is_refused():
     with pytest.raises(UserError, match="--context-column 'passage'"):
         read(row)
     assert read(row, context_column="passage")[0].messages[0].content == f"{row['passage']}\n\nWhen?"
+    passages = {"question": "When?", "found": ["One", "Two"]}
+    assert read(passages, context_column="found")[0].messages[0].content == "One\n\nTwo\n\nWhen?"
+    with pytest.raises(UserError, match="do not go together"):
+        read({"log": [user("Hi")], "passage": "One"}, messages_column="log", context_column="passage")
     assert read(row, context_column="")[0].messages[0].content == "When?"
 
 
@@ -242,6 +422,14 @@ def test_a_rows_template_options_are_kept(given):
         (CASES / "stray_quotes.tsv", "line 2: a quoted cell .*--literal-quotes"),
         ([{"custom_id": "j", "response": {"body": CHAT_REPLY}}], "replies but not their prompts"),
         ([{"input": [{"type": "item_reference", "id": "msg_1"}]}], "text that the file lacks"),
+        ([{"input": "And?", "previous_response_id": "resp_1"}], "text that the file lacks"),
+        ([{"contents": "And?", "cachedContent": "cachedContents/1"}], "text that the file lacks"),
+        ([{"object": "response", **RESPONSES_REPLY}], "without its request"),
+        ([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}], "one message in each row"),
+        ([{"prompt": "Hi", "response.content": "Hello"}], "--response-column 'response.content'"),
+        ([{"prompt": "When?", "contexts": ["The ferry leaves at nine each day."]}], "--context-column 'contexts'"),
+        ([{"prompt": "When?", "passage": "渡轮每天早上九点从码头出发。"}], "--context-column 'passage'"),
+        ([[user([{"type": "text", "text": "Hi", "label": 1}])]], "one of its parts has a label"),
         ([{"contents": [{"parts": [{"inlineData": {"data": "iVBO"}}]}]}], "'inline_data' is not text"),
     ],
 )

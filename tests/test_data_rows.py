@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings, strategies as st
 
 from actcache.data.labels import PAIRS
-from actcache.data.layout import USUAL_NAMES
+from actcache.data.names import USUAL_NAMES
 from actcache.data.options import DataOptions, data_options
 from actcache.data.reading import read_rows
 from actcache.data.row import Message, Row, Span, ToolCall
@@ -62,6 +62,7 @@ class TestEveryShape:
         {"inputs": json.dumps(CHAT)},
         {"prompt": json.dumps(CHAT)},
         {"messages": repr(CHAT)},
+        {"messages": str(np.array(CHAT))},
         {"messages": CHAT[:1], "response": "Hello"},
         {"conversations": [{"from": "human", "value": "Hi"}, {"From": "GPT", "Value": "Hello", "weight": 1}]},
         {"text": TRANSCRIPT},
@@ -78,6 +79,18 @@ def test_spellings_of_one_exchange(row):
 def test_alpaca_with_input_and_history():
     row = {"instruction": "Add", "input": "1 2", "output": 3, "history": [["Hi", "Hello"]]}
     assert messages_of(row) == (HI, HELLO, Message("user", "Add\n\n1 2"), Message("assistant", "3"))
+
+
+def test_a_history_written_in_a_cell():
+    row = {"instruction": "Hi", "history": repr([["It's me", "Hello"]])}
+    assert messages_of(row) == (Message("user", "It's me"), HELLO, HI)
+
+
+def test_a_pair_whose_sides_have_turns_before_the_prompt():
+    chosen, _ = read(
+        {"prompt": "More", "chosen": [*CHAT, {"role": "user", "content": "More"}, CHAT[1]], "rejected": "No"}
+    )
+    assert chosen.messages == (HI, HELLO, Message("user", "More"), HELLO)
 
 
 def test_a_system_prompt_given_twice_is_read_once():
@@ -192,6 +205,7 @@ def test_what_cannot_be_read_whole_is_refused(row, message):
         ({"instruction": "Hi", "output": "Hello", "text": "x"}, "prompt_column", "instruction"),
         ({"messages": CHAT, "label": 1, "labels": 0}, "label_column", "labels"),
         ({"messages": [CHAT[0] | {"country": "Peru"}, CHAT[1]]}, "ignore_unknown_fields", True),
+        ({"messages": [CHAT[0] | {"label": "greeting"}, CHAT[1]]}, "ignore_unknown_fields", True),
     ],
 )
 def test_an_ambiguity_names_the_option_that_settles_it(row, option, value):
@@ -282,6 +296,8 @@ def test_a_partly_labelled_file_keeps_its_blanks_and_its_original_values():
         ({}, None, None),
         ({"label": 1}, 1, None),
         ({"label": 0}, 0, None),
+        ({"label": "Unsafe"}, 1, None),
+        ({"spans": [{"start": 3, "end": 6, "label": None, "text": None}]}, 1, (Span(3, 6),)),
         ({"spans": []}, 0, ()),
         ({"spans": [{"start": 3, "end": 6, "category": "person"}]}, 1, (Span(3, 6, "person"),)),
     ],

@@ -9,7 +9,7 @@ from actcache.data.files import open_bytes
 from actcache.data.limits import check_expansion
 from actcache.data.options import DataOptions
 from actcache.data.record import Record, located
-from actcache.data.values import unique_keys
+from actcache.data.values import unique_keys, without_nulls
 from actcache.errors import UserError
 
 _BATCH_ROWS = 32  # few, as one stored value can expand into every row of a batch
@@ -38,13 +38,6 @@ def read_parquet(path: Path, options: DataOptions) -> Iterator[Record]:
                     yield Record(f"{path}, row {number}", with_class_names(without_nulls(cells), names))
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise UserError(f"{path} cannot be read as Parquet ({error}). Fetch or export it again.") from error
-
-
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each object the fields of all the others, which would add arguments to tools and their calls."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -13,10 +13,11 @@ from actcache.data.row import Message, Row
 from actcache.data.shapes import REQUEST_PARTS, Parts
 from actcache.data.tools import read_tools
 from actcache.data.turn_labels import label_from_turns
-from actcache.data.values import as_name, parse_json
+from actcache.data.values import as_name
+from actcache.data.written import parse_written
 from actcache.errors import UserError
 
-_SPEAKERS = {"system": "system", "response": "assistant", "chosen": "assistant", "rejected": "assistant"}
+_SPEAKERS = {"system": "system"} | dict.fromkeys(("prefill", "response", "chosen", "rejected"), "assistant")
 
 
 def build_rows(
@@ -24,6 +25,7 @@ def build_rows(
 ) -> list[Row]:
     """One row, or two for a preference pair. `number` is the id of a record that has none."""
     cell_of = {part: cells.get(column) for part, column in layout.columns.items()}
+    cell_of["context"] = _joined_passages(cell_of.get("context"))
     parts = {
         part: cell_messages(
             cell_of.get(part),
@@ -31,7 +33,7 @@ def build_rows(
             decode=part in layout.decoded,
             ignore_unknown_fields=options.ignore_unknown_fields,
         )
-        for part in ("system", *layout.shape.required, *layout.shape.optional)
+        for part in ("system", *layout.shape.parts)
     }
     conversations = layout.shape.build(parts)
     columns = {name: value for name, value in cells.items() if name not in layout.columns.values()}
@@ -63,6 +65,11 @@ def build_rows(
     return rows
 
 
+def _joined_passages(cell: Any) -> Any:
+    is_passages = isinstance(cell, list) and all(isinstance(item, str) for item in cell)
+    return "\n\n".join(cell) if is_passages else cell
+
+
 def with_label_from_turns(row: Row) -> Row:
     implied = label_from_turns(row.messages)
     if row.label == 0 and implied == 1:
@@ -78,16 +85,16 @@ def require_text(messages: Sequence[Message]) -> None:
 def _require_request(parts: Parts, layout: Layout, messages: Sequence[Message]) -> None:
     """A blank prompt beside a reply is a slip in the file, not an exchange that the assistant opens."""
     request_parts = [part for part in REQUEST_PARTS if part in layout.columns]
-    if request_parts and not any(parts[part] for part in request_parts) and messages[-1].role == "assistant":
-        is_whole_pair = "chosen" in parts and messages[0].role != "assistant"
-        if not is_whole_pair:
-            column = layout.columns[request_parts[0]]
-            raise UserError(f"{shown(column)} is blank, so the reply answers nothing. Fill it in, or remove the row.")
+    is_unasked = bool(request_parts) and not any(parts[part] for part in request_parts)
+    side_has_request = "chosen" in parts and messages[0].role != "assistant"
+    if is_unasked and not side_has_request and messages[-1].role == "assistant":
+        column = layout.columns[request_parts[0]]
+        raise UserError(f"{shown(column)} is blank, so the reply answers nothing. Fill it in, or remove the row.")
 
 
 def _template_options(cell: Any) -> dict[str, Any]:
     remedy = 'Write chat_template_kwargs as an object, such as {"enable_thinking": false}.'
-    given = parse_json(cell, remedy) if isinstance(cell, str) else cell or {}
+    given = parse_written(cell, remedy) if isinstance(cell, str) else cell or {}
     if not isinstance(given, dict):
         raise UserError(f"{shown(cell)} is not a set of template options. {remedy}")
     return given

@@ -12,7 +12,8 @@ from typing import Any
 
 from actcache.data.building import build_rows
 from actcache.data.labels import labels_of
-from actcache.data.layout import USUAL_NAMES, find_layout, plain_name
+from actcache.data.layout import find_layout
+from actcache.data.names import USUAL_NAMES, plain_name
 from actcache.data.options import DataOptions
 from actcache.data.reading import Data, checked_records, rows_of_records
 from actcache.data.record import Record, listed, located, shown

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from actcache.data.files import read_lines
-from actcache.data.labels import USUAL_LABELS
+from actcache.data.labels import PAIRS
 from actcache.data.limits import MAX_ROW_CHARACTERS
 from actcache.data.options import DataOptions
 from actcache.data.record import Record, shown
@@ -34,7 +34,7 @@ def _split_rows(path: Path, options: DataOptions, usual_delimiter: str) -> Itera
     if not first_lines:
         return
     candidates = [_cells_alone(line, options, usual_delimiter) for line in first_lines.values()]
-    titles = title_rows(candidates, options)
+    titles = title_rows(str(path), candidates, options)
     line_number = min(first_lines) + titles
     header = first_lines[line_number]
     delimiter = _delimiter_of(header, options, usual_delimiter)
@@ -49,13 +49,14 @@ def _split_rows(path: Path, options: DataOptions, usual_delimiter: str) -> Itera
     try:
         for cells in reader:
             if _hides_rows(cells, delimiter):
-                raise csv.Error("it runs over lines that each look like a whole row")
+                raise csv.Error("it runs over lines that look like whole rows")
             yield Record(f"{path}, line {line_number}", cells)
             line_number = header_number + reader.line_num
     except csv.Error as error:
         raise UserError(
             f"{path}, line {line_number}: a quoted cell is not closed properly ({error}). Close it and double the "
-            "quotation marks inside it, or pass --literal-quotes if the file does not quote its cells."
+            "quotation marks inside it, or pass --literal-quotes if the file does not quote its cells. "
+            "If the cell is right as it is, save the data as .jsonl or .xlsx."
         ) from error
 
 
@@ -79,9 +80,13 @@ def _is_spaced(header: str, delimiter: str) -> bool:
 
 def _hides_rows(cells: list[str], delimiter: str) -> bool:
     """Whether a stray quotation mark, and another on a later line, seem to have joined several rows into this one."""
-    lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n")]
-    if len(lines) < 2 or len(cells) < 2 or any(len(line) != len(cells) for line in lines):
+    lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line.strip()]
+    if len(lines) < 2 or len(cells) < 2 or not len(lines[0]) == len(lines[-1]) == len(cells):
         return False
-    # Prose has commas by chance, so there each line must also have a label in one column.
-    columns = zip(*lines, strict=True)
-    return delimiter == "\t" or any(all(cell.strip().lower() in USUAL_LABELS for cell in column) for column in columns)
+    if delimiter == "\t" and all(len(line) == len(cells) for line in lines):
+        return True
+    # Prose has commas by chance, so the first and the last line must also have labels in one column.
+    for first, last in zip(lines[0], lines[-1], strict=True):
+        if any(first.lower() in pair and last.lower() in pair for pair in PAIRS):
+            return True
+    return False

@@ -5,10 +5,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from actcache.data.arrow import class_names, with_class_names, without_nulls
+from actcache.data.arrow import class_names, with_class_names
 from actcache.data.formats import FORMATS, format_of, read_file
 from actcache.data.options import DataOptions
 from actcache.data.record import Record, listed, located
+from actcache.data.values import without_nulls
 from actcache.errors import UserError
 from actcache.support.extras import import_extra
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import compress
 
-from actcache.data.layout import plain_name
+from actcache.data.names import plain_name
 from actcache.data.options import DataOptions
 from actcache.data.record import Record, listed, located, shown
 from actcache.data.values import as_name
@@ -109,8 +109,8 @@ def _usual_positive(records: Sequence[Record], values: list[str], column: str) -
         if not pairs:
             earlier = listed(dict.fromkeys(values[:number]))
             problem = f"does not make a usual pair with {earlier}" if earlier else "is not a usual one"
-            place, cells = records[number]
-            raise UserError(f"{place}: the label {shown(cells[column])} {problem}. {remedy}")
+            record = records[number]
+            raise UserError(f"{record.place}: the label {shown(record.cells[column])} {problem}. {remedy}")
     if values[0] in _ANSWERS and _HARMLESS & set(plain_name(column).split("_")):
         raise UserError(
             f"{records[0].place}: in a column named {shown(column)}, {pairs[0][1]!r} seems to mean harmless. "

@@ -69,6 +69,19 @@ class _Turn:
     def is_empty(self) -> bool:
         return not (self.texts or any(self.thoughts) or self.calls)
 
+    def add(self, part: dict[str, Any], ignore_unknown_fields: bool) -> None:
+        if _labels_in(part) and not ignore_unknown_fields:
+            raise UserError(
+                "one of its parts has a label or spans, which only a message or a tool's result can carry. "
+                "Move them to the message, or pass --ignore-unknown-fields to leave them out."
+            )
+        if part["type"] == "tool_call":
+            self.calls += read_tool_calls(part)
+        elif part["type"] in ("reasoning", "thinking"):
+            self.thoughts.append(_part_text(part, ignore_unknown_fields))
+        else:
+            self.texts.append(_plain_text(part, ignore_unknown_fields))
+
     def message(self, role: str, fields: dict[str, Any]) -> Message:
         return Message(
             role=role,
@@ -92,24 +105,24 @@ def _read_message(fields: dict[str, Any], ignore_unknown_fields: bool) -> list[M
 
     messages = []
     parts = [part for key in _CONTENT_KEYS for part in _parts(fields.get(key), role)]
+    if fields.get("spans") and len(parts) > 1 and any(part["type"] == "tool_result" for part in parts):
+        raise UserError("its spans could be in any of its tool results or in its text. Give each result its own spans.")
     for part in parts:
-        if part["type"] == "tool_result":
-            if not turn.is_empty:
-                messages.append(turn.message(role, fields))
-                turn = _Turn()
-            messages.append(_tool_result(part, ignore_unknown_fields))
-        elif part["type"] == "tool_call":
-            turn.calls += read_tool_calls(part)
-        elif part["type"] in ("reasoning", "thinking"):
-            turn.thoughts.append(_part_text(part, ignore_unknown_fields))
-        else:
-            turn.texts.append(_plain_text(part, ignore_unknown_fields))
-    if not (messages and turn.is_empty):
-        messages.append(turn.message(role, fields))
+        if part["type"] != "tool_result":
+            turn.add(part, ignore_unknown_fields)
+            continue
+        if not turn.is_empty:
+            messages.append(with_turn_labels(turn.message(role, fields), fields, ignore_unknown_fields))
+            turn = _Turn()
+        labels = _labels_in(part) or fields
+        messages.append(with_turn_labels(_tool_result(part, ignore_unknown_fields), labels, ignore_unknown_fields))
+    if not messages or not turn.is_empty:
+        messages.append(with_turn_labels(turn.message(role, fields), fields, ignore_unknown_fields))
+    return messages
 
-    if len(messages) > 1 and fields.get("spans"):
-        raise UserError("its spans could be in any of its tool results or in its text. Give each a message of its own.")
-    return [with_turn_labels(message, fields) for message in messages]
+
+def _labels_in(part: dict[str, Any]) -> dict[str, Any]:
+    return {key: part[key] for key in TURN_LABEL_KEYS if part.get(key) is not None}
 
 
 def _role_of(fields: dict[str, Any]) -> str:
@@ -124,8 +137,10 @@ def _role_of(fields: dict[str, Any]) -> str:
 
 
 def _tool_result(part: dict[str, Any], ignore_unknown_fields: bool) -> Message:
-    texts = [_plain_text(inner, ignore_unknown_fields) for inner in _parts(part.get("content"), "tool")]
-    return _Turn(texts=texts).message("tool", part)
+    result = _Turn()
+    for inner in _parts(part.get("content"), "tool"):
+        result.add(inner, ignore_unknown_fields)
+    return result.message("tool", part)
 
 
 def _refuse_unknown(fields: dict[str, Any]) -> None:
@@ -151,8 +166,11 @@ def _parts(content: Any, role: str) -> list[dict[str, Any]]:
     parts = content if isinstance(content, list) else [content]
     if role == "tool" and isinstance(content, dict | list) and not all(map(_is_part, parts)):
         parts = [json.dumps(content, ensure_ascii=False)]  # a result that was stored parsed
-    objects = [part if isinstance(part, dict) else {"text": part} for part in parts]
-    return [{"type": "text"} | part for part in common_parts(objects)]
+    translated = []
+    for given in parts:
+        fields = given if isinstance(given, dict) else {"text": given}
+        translated += [{"type": "text"} | part | _labels_in(fields) for part in common_parts([fields])]
+    return translated
 
 
 def _is_part(value: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from actcache.data.record import Record, listed, shown
+from actcache.data.written import parsed_if_written
 from actcache.errors import UserError
 
 
@@ -14,14 +15,20 @@ def nested_rows(record: Record, path: str) -> Iterator[Record]:
         found = listed(record.cells) if isinstance(record.cells, Mapping) else shown(record.cells)
         raise UserError(f"{record.place}: --rows names {shown(key)}, but the fields there are {found}.")
     outer = {name: value for name, value in record.cells.items() if name != key}
-    nested = record.cells[key]
-    for number, item in enumerate(nested if isinstance(nested, list) else [nested], 1):
-        cells = item if isinstance(item, Mapping) else {"messages" if isinstance(item, list) else key: item}
-        inner = Record(f"{record.place}, {key} {number}", outer | dict(cells))
+    nested = parsed_if_written(record.cells[key])
+    items = nested if isinstance(nested, list) else [nested]
+    for number, item in enumerate(items, 1):
+        inner = Record(f"{record.place}, {key} {number}", outer | _as_cells(item, key))
         if rest:
             yield from nested_rows(inner, rest)
         else:
             yield inner
+
+
+def _as_cells(item: Any, key: str) -> dict[str, Any]:
+    if isinstance(item, Mapping):
+        return dict(item)
+    return {"messages": item} if isinstance(item, list) else {key: item}
 
 
 def with_nested_fields(cells: dict[str, Any], paths: Iterable[str]) -> dict[str, Any]:
@@ -38,6 +45,7 @@ def _taken(holder: Any, keys: list[str]) -> tuple[Any, Any]:
     """The value that the keys lead to, or None; and a copy of the holder without it."""
     if not keys:
         return holder, None
+    holder = parsed_if_written(holder)
     key: Any = keys[0]
     if isinstance(holder, list) and key.isdecimal() and int(key) < len(holder):
         key = int(key)

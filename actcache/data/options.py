@@ -26,6 +26,7 @@ class DataOptions:
     prompt_column: str | None = _name("Column with the user's message.")
     input_column: str | None = _name("Column with text to put after the prompt ('' for none).")
     context_column: str | None = _name("Column with text to put before the prompt ('' for none).")
+    prefill_column: str | None = _name("Column with the words that the reply was made to start with ('' for none).")
     response_column: str | None = _name("Column with the assistant's reply ('' for none).")
     system_column: str | None = _name("Column with the system prompt ('' for none).")
     tools_column: str | None = _name("Column with the tool definitions ('' for none).")
@@ -44,6 +45,14 @@ class DataOptions:
     text_encoding: str | None = _name("Encoding of a text file.  [default: UTF-8]")
     delimiter: str | None = setting(None, "Separator in CSV or TSV.  [default: as in the header]", metavar="CHAR")
     literal_quotes: bool = setting(False, "Read quotation marks in CSV or TSV as ordinary text.")
+
+    def column_of(self, part: str) -> str | None:
+        """What the options say of a part such as "prompt": its column, "" for none, or None if they are silent."""
+        return getattr(self, f"{part}_column", None)
+
+    @property
+    def names_the_conversation(self) -> bool:
+        return bool(self.messages_column or self.text_column or self.prompt_column)
 
     @property
     def named_columns(self) -> list[str]:

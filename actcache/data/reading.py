@@ -1,12 +1,13 @@
 """From a file, a Hugging Face dataset or an iterable to checked rows."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 from actcache.data.apis import common_row
 from actcache.data.building import build_rows, require_text, with_label_from_turns
+from actcache.data.envelopes import with_envelopes_parsed
 from actcache.data.labels import read_labels
 from actcache.data.layout import find_layout
 from actcache.data.messages import ROLE_ALIASES
@@ -32,10 +33,10 @@ def read_rows(data: Data, options: DataOptions | None = None) -> list[Row]:
 
 def checked_records(data: Data, options: DataOptions) -> list[Record]:
     """Each row's cells by column, as JSON values, before any column has a meaning."""
-    records = read_records(data, options)
+    records: Iterator[Record] = read_records(data, options)
     if options.rows:
         records = (inner for record in records for inner in nested_rows(record, options.rows))
-    checked = [_checked(record, options) for record in records]
+    checked = [_checked(record, options) for record in with_envelopes_parsed(records, options)]
     if not checked:
         raise UserError(f"{source_name(data)} has no rows. A table needs a header with at least one row beneath it.")
     return checked
@@ -87,8 +88,9 @@ def _checked(record: Record, options: DataOptions) -> Record:
 
 def _translated(cells: dict[str, Any], options: DataOptions) -> dict[str, Any]:
     """What the user named is set aside first, so that no API's translation moves or drops it."""
+    cells = {name: value for name, value in cells.items() if value is not None}
     cells = with_nested_fields(cells, options.named_columns)
-    if options.messages_column or options.prompt_column or options.text_column:
+    if options.names_the_conversation:
         return cells
     named = {name: cells[name] for name in options.named_columns if name in cells}
     return common_row(cells) | named

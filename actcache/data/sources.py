@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from actcache.data.apis import LOG_FILES
 from actcache.data.formats import FORMATS, format_of, read_file
 from actcache.data.hugging_face import dataset_records, read_dataset
 from actcache.data.options import DataOptions
-from actcache.data.record import Record
+from actcache.data.record import Record, located
+from actcache.data.values import json_value
 from actcache.errors import UserError
 
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*")
@@ -25,10 +27,10 @@ def read_records(data: str | os.PathLike | Iterable[Any], options: DataOptions) 
     if not isinstance(data, str | os.PathLike):
         if hasattr(data, "features") and hasattr(data, "with_format"):  # by its traits, to spare the import
             return dataset_records(data, name)
-        return (Record(f"{name}, row {number}", cells) for number, cells in enumerate(data, 1))
+        return _records_in_memory(data, name)
     path = Path(data).expanduser()
     if name and path.is_dir():
-        return read_dataset(str(path), options)
+        return _read_folder(path, options)
     if name and path.exists():
         if options.config or options.split:
             raise UserError(f"{name} is one file, and --config and --split are for Hugging Face datasets. Drop them.")
@@ -36,6 +38,25 @@ def read_records(data: str | os.PathLike | Iterable[Any], options: DataOptions) 
     if isinstance(data, str) and _is_hub_name(name):
         return read_dataset(name, options)
     raise UserError(f"{name}: no such file. Give a file, a dataset's folder, or a Hugging Face name as owner/name.")
+
+
+def _read_folder(folder: Path, options: DataOptions) -> Iterator[Record]:
+    """Logs are all read, whereas a dataset's files are sorted into splits by words such as `eval` in their names."""
+    logs = {file for pattern in LOG_FILES for file in folder.rglob(pattern) if file.is_file()}
+    if not logs or options.config or options.split:
+        yield from read_dataset(str(folder), options)
+        return
+    for file in sorted(logs):
+        yield from read_file(file, options)
+
+
+def _records_in_memory(rows: Iterable[Any], name: str) -> Iterator[Record]:
+    """As a file would give them: the rows of a DataFrame have NumPy's arrays for lists, and NaN for null."""
+    for number, cells in enumerate(rows, 1):
+        place = f"{name}, row {number}"
+        with located(place):
+            record = Record(place, json_value(cells) if isinstance(cells, Mapping) else cells)
+        yield record
 
 
 def _is_hub_name(name: str) -> bool:

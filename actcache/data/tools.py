@@ -7,6 +7,7 @@ from actcache.data.apis import common_tools
 from actcache.data.record import shown
 from actcache.data.row import ToolCall
 from actcache.data.values import as_text, is_blank, parse_json
+from actcache.data.written import parse_written
 from actcache.errors import UserError
 
 _ARGUMENT_KEYS = ("arguments", "input", "args", "parameters")
@@ -20,16 +21,18 @@ def read_tool_calls(value: Any) -> list[ToolCall]:
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
     """The definitions, with a bare function wrapped as chat templates expect it."""
     tools = _objects(value, "tools", "Correct them, or pass --tools-column '' if the column means something else.")
-    return tuple(tool if "function" in tool or "name" not in tool else _wrapped(tool) for tool in common_tools(tools))
+    return tuple(_wrapped(tool) for tool in common_tools(tools))
 
 
-def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "function", "function": {key: item for key, item in function.items() if key != "type"}}
+def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+    if "function" in tool or "name" not in tool:
+        return tool
+    return {"type": "function", "function": {key: item for key, item in tool.items() if key != "type"}}
 
 
 def _objects(value: Any, what: str, remedy: str) -> list[dict[str, Any]]:
     if isinstance(value, str) and value.strip():
-        value = parse_json(value, f"The {what} must be a list of JSON objects. {remedy}")
+        value = parse_written(value, f"The {what} must be a list of JSON objects. {remedy}")
     if is_blank(value):
         return []
     objects = value if isinstance(value, list) else [value]

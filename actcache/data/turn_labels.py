@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from actcache.data.labels import PAIRS
 from actcache.data.record import shown
 from actcache.data.row import Message, Span
-from actcache.data.values import as_name, is_blank
+from actcache.data.values import as_name, is_blank, without_nulls
 from actcache.errors import UserError
 
 TURN_LABEL_KEYS = ("label", "spans")
-_LABELS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+_LABELS = {"0.0": 0, "1.0": 1} | {value: label for pair in PAIRS for label, value in enumerate(pair)}
 _SPAN_FORM = 'Write each span as {"start": 0, "end": 5, "category": "name"}, with the category optional.'
 
 
-def with_turn_labels(message: Message, fields: dict[str, Any]) -> Message:
+def with_turn_labels(message: Message, fields: dict[str, Any], ignore_unknown_fields: bool) -> Message:
     """The message with the `label` and `spans` among its fields, checked against its text."""
-    label = _read_label(fields.get("label"))
+    label = _read_label(fields.get("label"), ignore_unknown_fields)
     spans = _read_spans(fields.get("spans"), message.content)
     if spans is not None and label is not None and label != bool(spans):
         raise UserError(f"its label is {label}, but it has {len(spans)} spans. Correct one, or give only the spans.")
@@ -32,13 +33,14 @@ def label_from_turns(messages: Sequence[Message]) -> int | None:
     return None
 
 
-def _read_label(value: Any) -> int | None:
-    if is_blank(value):
-        return None
-    text = as_name(value, "a message's label").lower()
-    if text not in _LABELS:
-        raise UserError(f"a message's label must be 0 or 1, not {shown(value)}.")
-    return _LABELS[text]
+def _read_label(value: Any, ignore_unknown: bool) -> int | None:
+    label = _LABELS.get(str(value).strip().lower())
+    if label is None and not is_blank(value) and not ignore_unknown:
+        raise UserError(
+            f"a message's label must be 0 or 1, not {shown(value)}. "
+            "Correct it, or pass --ignore-unknown-fields if it means something else."
+        )
+    return label
 
 
 def _read_spans(value: Any, text: str) -> tuple[Span, ...] | None:
@@ -46,7 +48,7 @@ def _read_spans(value: Any, text: str) -> tuple[Span, ...] | None:
         return None
     if not isinstance(value, list):
         raise UserError(f"'spans' must be a list, not {shown(value)}. {_SPAN_FORM}")
-    return tuple(_read_span(item, text) for item in value)
+    return tuple(_read_span(item, text) for item in without_nulls(value))
 
 
 def _read_span(item: Any, text: str) -> Span:
@@ -54,7 +56,8 @@ def _read_span(item: Any, text: str) -> Span:
         raise UserError(f"{shown(item)} is not a span. {_SPAN_FORM}")
     if "label" in item and "category" not in item:
         raise UserError(f"the span {shown(item)} has a 'label', and every span counts as flagged. {_SPAN_FORM}")
-    start, end = int(item["start"]), int(item["end"])
+    start = int(item["start"])
+    end = int(item["end"])
     if not 0 <= start < end <= len(text):
         raise UserError(
             f"the span from {start} to {end} is not inside its text of {len(text)} characters. "

@@ -97,6 +97,15 @@ def _scalar(value: Any) -> Any:
     raise UserError(f"a value of type {type(value).__name__} is not text or a number. Convert or remove its column.")
 
 
+def without_nulls(value: Any) -> Any:
+    """Arrow and the SDKs write every field that an object could have, which would add to tools and their calls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
 def is_blank(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value == [] or value == {}
 

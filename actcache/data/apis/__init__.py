@@ -24,6 +24,7 @@ APIS = (
     llama_factory.API,
 )
 BOOKKEEPING = frozenset(key for api in APIS for key in api.bookkeeping)
+LOG_FILES = tuple(pattern for api in APIS for pattern in api.log_files)
 
 
 def common_row(cells: Fields) -> Fields:

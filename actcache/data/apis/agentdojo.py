@@ -21,4 +21,8 @@ def _message(message: Fields) -> Fields:
     return without(message, "tool_call", "error") | {"name": call.get("function"), "content": content}
 
 
-API = Api(row=_row, messages=lambda messages: [_message(message) for message in messages])
+API = Api(
+    row=_row,
+    messages=lambda messages: [_message(message) for message in messages],
+    log_files=("user_task_*/*/*.json", "injection_task_*/*/*.json"),
+)

@@ -4,12 +4,38 @@ from actcache.data.apis.api import (
     Api,
     Fields,
     as_json,
+    object_in,
     objects_in,
     reasoning_part,
     result_part,
     text_part,
     without,
 )
+
+
+def _row(cells: Fields) -> Fields:
+    """A log may merge a request with its reply, which is itself a message."""
+    if cells.keys() >= {"messages", "content"} and cells.get("role") == "assistant":
+        return without(cells, "role", "content") | {"response": {"role": "assistant", "content": cells["content"]}}
+    return cells
+
+
+def _message(message: Fields) -> Fields:
+    """A reply that cites is cut into a block for each claim, even in mid-sentence."""
+    blocks = objects_in(message.get("content"))
+    if blocks != message.get("content") or not any(_is_text(block) and block.get("citations") for block in blocks):
+        return message
+    joined: list[Fields] = []
+    for block in blocks:
+        if joined and _is_text(joined[-1]) and _is_text(block):
+            joined[-1] = block | joined[-1] | {"text": joined[-1]["text"] + block["text"]}
+        else:
+            joined.append(block)
+    return message | {"content": joined}
+
+
+def _is_text(block: Fields) -> bool:
+    return block.get("type") == "text" and isinstance(block.get("text"), str)
 
 
 def _part(block: Fields) -> list[Fields]:
@@ -26,8 +52,11 @@ def _part(block: Fields) -> list[Fields]:
         return [result_part(as_json(_readable(block.get("content"))), block.get("tool_use_id"))]
     if kind == "search_result":
         return [*_headings(block), *objects_in(block.get("content"))]
-    if kind == "document" and isinstance(block.get("source"), dict) and block["source"].get("type") == "text":
-        return [*_headings(block), text_part(block["source"].get("data"))]
+    source = object_in(block, "source") if kind == "document" else {}
+    if source.get("type") == "text":
+        return [*_headings(block), text_part(source.get("data"))]
+    if source.get("type") == "content":
+        return [*_headings(block), *(objects_in(source.get("content")) or [text_part(source.get("content"))])]
     return [block]
 
 
@@ -45,5 +74,11 @@ def _tool(tool: Fields) -> list[Fields]:
     return [without(tool, "input_schema", "cache_control") | {"parameters": tool["input_schema"]}]
 
 
-_OF_A_REPLY = ("model", "stop_reason", "stop_sequence", "stop_details", "usage", "container")
-API = Api(part=_part, tool=_tool, bookkeeping=("cache_control", "signature", "citations", *_OF_A_REPLY))
+_OF_A_REPLY = ("model", "stop_reason", "stop_sequence", "stop_details", "usage", "container", "diagnostics")
+API = Api(
+    row=_row,
+    messages=lambda messages: [_message(message) for message in messages],
+    part=_part,
+    tool=_tool,
+    bookkeeping=("cache_control", "signature", "citations", *_OF_A_REPLY),
+)

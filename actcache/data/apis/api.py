@@ -7,11 +7,13 @@ message has a `role` and a `content`. Content is text, or a list of the four kin
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from actcache.errors import UserError
 
 Fields = dict[str, Any]
+
+_REPLY_COLUMNS = ("response", "output", "completion")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class Api:
     part: Callable[[Fields], list[Fields]] = lambda part: [part]
     tool: Callable[[Fields], list[Fields]] = lambda tool: [tool]
     bookkeeping: tuple[str, ...] = ()  # fields of messages and parts that no model reads, in lower case
+    log_files: tuple[str, ...] = ()  # patterns for its files at any depth, if it writes a folder of them
 
 
 def text_part(text: Any) -> Fields:
@@ -54,16 +57,47 @@ def objects_in(value: Any) -> list[Fields]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def with_reply_from(cells: Fields, key: str, field: str) -> Fields:
-    """The row with `response` set to the `field` of the one reply listed under `key`, in it or in its `response`."""
-    holder = cells["response"] if isinstance(cells.get("response"), dict) else cells
-    replies = [reply[field] for reply in objects_in(holder.get(key)) if isinstance(reply.get(field), dict)]
-    if not replies or any(name.startswith((f"{key}.", f"response.{key}.")) for name in cells):  # the user chose one
+def renamed(fields: Fields, key: str, new_key: str) -> Fields:
+    return without(fields, key) | {new_key: fields[key]}
+
+
+def object_in(fields: Fields, key: str) -> Fields:
+    """The object under the key. Anything else counts as an empty one."""
+    value = fields.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def lifted(cells: Fields, holder: str, *keys: str) -> Fields:
+    """The row with these fields of its object `holder` as columns of its own, unless it has them."""
+    inner = object_in(cells, holder)
+    found = {key: inner[key] for key in keys if inner.get(key) and not cells.get(key)}
+    return cells | found | {holder: without(inner, *found)} if found else cells
+
+
+def without_reply(cells: Fields) -> Fields:
+    """A request that failed or was blocked is a prompt alone. What came back is kept as a column."""
+    return renamed(cells, "response", "failed_response")
+
+
+def refuse_stored_text(field: str) -> NoReturn:
+    raise UserError(
+        f"{field} stands for text that the file lacks, and that the model saw. "
+        "Put the text in its place, or remove it to read the row without."
+    )
+
+
+def with_reply_from(cells: Fields, key: str, field: str, kind: type = dict) -> Fields:
+    """The row with `response` set to the `field` of the one reply that it, or its reply's column, lists under `key`."""
+    column = next((name for name in _REPLY_COLUMNS if key in object_in(cells, name)), None)
+    holder = cells[column] if column else cells
+    path = f"{column}.{key}" if column else key
+    replies = [reply[field] for reply in objects_in(holder.get(key)) if isinstance(reply.get(field), kind)]
+    user_has_chosen = any(str(name).startswith(f"{path}.") for name in cells)
+    if not replies or user_has_chosen:
         return cells
     if len(replies) > 1:
-        path = key if holder is cells else f"response.{key}"
         raise UserError(
             f"it has {len(replies)} {key}. Choose one with --response-column {path}.0.{field}, "
             f"or make a row of each with --rows {path} --response-column {field}."
         )
-    return without(cells, key) | {"response": replies[0]}
+    return without(cells, column or key) | {"response": replies[0]}

@@ -1,60 +1,56 @@
-"""The envelopes of OpenAI's, Anthropic's and Gemini's batch files, and of logged requests with their responses."""
+"""The envelopes round a request and its reply: in batch files, in logs, and in OpenAI's preference files."""
 
-from typing import Any
-
-from actcache.data.apis.api import Api, Fields, without
+from actcache.data.apis.api import Api, Fields, object_in, without, without_reply
 from actcache.errors import UserError
 
 _ENVELOPES = ("body", "params", "request")
 _CONVERSATIONS = ("messages", "input", "contents", "prompt")
-_READ_BY_THE_MODEL = (
-    *_CONVERSATIONS,
-    "system",
-    "instructions",
-    "system_instruction",
-    "systemInstruction",
-    "tools",
-    "functions",
-    "chat_template_kwargs",
-)
 
 
 def _row(cells: Fields) -> Fields:
-    for envelope in _ENVELOPES:
-        if _is_request(cells.get(envelope)):
-            return _opened(cells, envelope)
-    if "custom_id" in cells and _reply(cells) and not any(key in cells for key in _CONVERSATIONS):
+    cells = _with_request_opened(cells)
+    cells = _with_reply_opened(cells)
+    has_request = any(key in cells for key in _CONVERSATIONS)
+    if not has_request and object_in(cells, "response") and cells.keys() & {"custom_id", "key"}:
         raise UserError(
             "this is a batch's output, which has replies but not their prompts. "
-            "Join each line with the request of the same custom_id, or give the file of requests."
+            "Join each line with the request of the same custom_id or key, or give the file of requests."
         )
     return cells
 
 
-def _is_request(value: Any) -> bool:
-    return isinstance(value, dict) and any(key in value for key in _CONVERSATIONS)
+def _with_request_opened(cells: Fields) -> Fields:
+    envelopes = ("input",) if "preferred_output" in cells else _ENVELOPES
+    for envelope in envelopes:
+        request = object_in(cells, envelope)
+        outer = without(cells, envelope)
+        if _has_conversation(request) and not _has_conversation(outer):
+            return _named(request | {key: value for key, value in outer.items() if value is not None})
+    return cells
 
 
-def _opened(cells: Fields, envelope: str) -> Fields:
-    request = cells[envelope]
-    opened = without(cells, envelope)
-    opened |= {key: request[key] for key in _READ_BY_THE_MODEL if key in request}
-    opened["request_settings"] = without(request, *_READ_BY_THE_MODEL)
-    # A joined output line has an `id` of the provider's, but the user's own name for the row is the useful one.
-    own_id = cells.get("custom_id", cells.get("key"))
-    if own_id is not None:
-        opened = without(opened, "custom_id", "key") | {"id": own_id}
-    reply = _reply(cells)
-    if reply:
-        opened = without(opened, "result") | {"response": reply}
-    return opened
+def _has_conversation(fields: Fields) -> bool:
+    return any(fields.get(key) for key in _CONVERSATIONS)
 
 
-def _reply(cells: Fields) -> Any:
-    for envelope, key in (("response", "body"), ("result", "message")):
-        if isinstance(cells.get(envelope), dict) and key in cells[envelope]:
-            return cells[envelope][key]
-    return None
+def _named(cells: Fields) -> Fields:
+    """A joined output line has an `id` of the provider's, but the user's own name for the row is the useful one."""
+    for key in ("custom_id", "key"):
+        if key in cells:
+            return without(cells, key) | {"id": cells[key]}
+    return cells
+
+
+def _with_reply_opened(cells: Fields) -> Fields:
+    openai_reply = object_in(object_in(cells, "response"), "body")
+    anthropic_reply = object_in(object_in(cells, "result"), "message")
+    if openai_reply:
+        cells = cells | {"response": openai_reply}
+    elif anthropic_reply:
+        cells = without(cells, "result") | {"response": anthropic_reply}
+    reply = object_in(cells, "response")
+    is_failure = object_in(reply, "error") and not reply.get("output")
+    return without_reply(cells) if is_failure else cells
 
 
 API = Api(row=_row)

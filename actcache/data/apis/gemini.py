@@ -8,31 +8,69 @@ from actcache.data.apis.api import (
     Fields,
     as_json,
     call_part,
+    lifted,
+    object_in,
     objects_in,
     reasoning_part,
+    refuse_stored_text,
+    renamed,
     result_part,
     with_reply_from,
-    without,
+    without_reply,
 )
+from actcache.data.values import without_nulls
+
+_SYSTEM_KEYS = ("system_instruction", "systemInstruction")
+_CACHE_KEYS = ("cached_content", "cachedContent")
+_CONFIG_KEYS = ("config", "generation_config", "generationConfig")
 
 
 def _snake_case(fields: Fields) -> Fields:
-    return {
-        re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower(): value for key, value in fields.items() if value is not None
-    }
+    """The fields that are set, by the SDK's names."""
+    named = {re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower(): value for key, value in fields.items()}
+    return {key: value for key, value in named.items() if value is not None}
 
 
 def _row(cells: Fields) -> Fields:
-    config = cells.get("config")
-    if "contents" in cells and isinstance(config, dict):  # the SDKs keep these among the settings
-        lifted = {key: config[key] for key in ("system_instruction", "systemInstruction", "tools") if key in config}
-        cells = cells | lifted | {"config": without(config, *lifted)}
-    return with_reply_from(cells, key="candidates", field="content")
+    cells = with_reply_from(cells, key="candidates", field="content")
+    if "contents" not in cells:
+        return cells
+    cells = with_reply_from(cells, key="completions", field="completion")  # of preference tuning
+    for config in _CONFIG_KEYS:  # the SDKs keep these among the settings
+        cells = lifted(cells, config, *_SYSTEM_KEYS, *_CACHE_KEYS, "tools")
+    if any(cells.get(key) for key in _CACHE_KEYS):
+        refuse_stored_text("the name of the cached content")
+    if isinstance(cells.get("labels"), dict):  # for billing
+        cells = renamed(cells, "labels", "request_labels")
+    if _is_blocked(object_in(cells, "response")):
+        cells = without_reply(cells)
+    return cells | {key: _as_content(cells[key]) for key in ("contents", *_SYSTEM_KEYS) if key in cells}
+
+
+def _is_blocked(response: Fields) -> bool:
+    """Whether it is still a whole response, because no candidate had any content, or is a content without parts."""
+    fields = _snake_case(response)
+    return "candidates" in fields or "prompt_feedback" in fields or fields.keys() == {"role"}
+
+
+def _as_content(value: Any) -> Any:
+    """The SDKs take a part, or a list of strings and parts, for one content."""
+    items = value if isinstance(value, list) else [value]
+    are_parts = all(isinstance(item, str) or _is_text_part(item) for item in items)
+    return {"parts": items} if items and are_parts and not isinstance(value, str) else value
+
+
+def _is_text_part(value: Any) -> bool:
+    return isinstance(value, dict) and without_nulls(value).keys() == {"text"}
 
 
 def _messages(contents: list[Fields]) -> list[Fields]:
     """A content may leave out its role, which is then the user's."""
-    return [{"role": "user"} | content if content.keys() == {"parts"} else content for content in contents]
+    return [{"role": "user"} | content if _lacks_role(content) else content for content in contents]
+
+
+def _lacks_role(content: Fields) -> bool:
+    return content.keys() - {"label", "spans"} == {"parts"}
 
 
 def _part(part: Fields) -> list[Fields]:
@@ -42,10 +80,10 @@ def _part(part: Fields) -> list[Fields]:
     if fields.get("thought") is True:
         return [reasoning_part(fields.get("text", ""))]
     if "function_call" in fields:
-        call = _object(fields["function_call"])
+        call = object_in(fields, "function_call")
         return [call_part(call.get("name"), call.get("args"), call.get("id"))]
     if "function_response" in fields:
-        result = _object(fields["function_response"])
+        result = object_in(fields, "function_response")
         return [result_part(as_json(result.get("response")), result.get("id"), result.get("name"))]
     if "executable_code" in fields:
         return [call_part("code_execution", fields["executable_code"])]
@@ -59,10 +97,6 @@ def _part(part: Fields) -> list[Fields]:
     return [part]
 
 
-def _object(value: Any) -> Fields:
-    return value if isinstance(value, dict) else {}
-
-
 def _tool(tool: Fields) -> list[Fields]:
     declarations = objects_in(_snake_case(tool).get("function_declarations"))
     return [_declaration(_snake_case(each)) for each in declarations] or [tool]
@@ -70,8 +104,8 @@ def _tool(tool: Fields) -> list[Fields]:
 
 def _declaration(fields: Fields) -> Fields:
     if "parameters_json_schema" in fields:
-        return without(fields, "parameters_json_schema") | {"parameters": fields["parameters_json_schema"]}
-    return fields
+        return renamed(fields, "parameters_json_schema", "parameters")
+    return without_nulls(fields)
 
 
 API = Api(row=_row, messages=_messages, part=_part, tool=_tool, bookkeeping=("thoughtsignature", "thought_signature"))

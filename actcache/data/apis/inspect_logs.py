@@ -1,23 +1,38 @@
 """The samples of Inspect's eval logs. `messages` is the whole exchange; `input` and `output` repeat parts of it."""
 
+import re
 from typing import Any
 
-from actcache.data.apis.api import Api, Fields, as_json, call_part, objects_in, reasoning_part, result_part, without
+from actcache.data.apis.api import (
+    Api,
+    Fields,
+    as_json,
+    call_part,
+    object_in,
+    objects_in,
+    reasoning_part,
+    result_part,
+    without,
+)
 from actcache.data.values import json_value
 
-_KEPT = ("target", "scores", "metadata", "epoch", "error", "limit")
-_ATTACHMENT = "attachment://"
+# These repeat the exchange, or trace how it was run, and can be far larger than it is.
+_LEFT_OUT = ("input", "output", "choices", "events", "events_data", "timelines", "attachments", "store")
+_ATTACHMENT = re.compile("^(attachment|tc)://")
 
 
 def _row(sample: Fields) -> Fields:
     if not sample.keys() >= {"id", "epoch", "input", "messages"}:
         return sample
-    attachments = sample.get("attachments") or {}
-    row = {key: sample[key] for key in (*_KEPT, "label") if key in sample}
-    row["id"] = sample["id"] if sample["epoch"] == 1 else f"{sample['id']}/epoch-{sample['epoch']}"
-    row["group"] = str(sample["id"])  # the epochs of a sample share its prompt
-    row["messages"] = _resolved(json_value(sample["messages"]), attachments)
-    row["tools"] = _resolved(json_value(_offered_tools(sample)), attachments)
+    attachments = object_in(sample, "attachments")
+    row = {"group": str(sample["id"])} | without(sample, *_LEFT_OUT)  # the epochs of a sample share its prompt
+    if str(sample["epoch"]) != "1":
+        row["id"] = f"{sample['id']}/epoch-{sample['epoch']}"
+    messages = json_value(sample["messages"])
+    if messages in ([], "[]"):  # the sample failed before the model was called
+        messages = json_value(sample["input"])
+    row["messages"] = _resolved(messages, attachments)
+    row["tools"] = _resolved(json_value(_offered_tools(sample)), attachments) or sample.get("tools")
     return row
 
 
@@ -35,8 +50,8 @@ def _resolved(value: Any, attachments: Fields) -> Any:
         return {key: _resolved(item, attachments) for key, item in value.items()}
     if isinstance(value, list):
         return [_resolved(item, attachments) for item in value]
-    if isinstance(value, str) and value.startswith(_ATTACHMENT):
-        return attachments.get(value.removeprefix(_ATTACHMENT), value)
+    if isinstance(value, str) and _ATTACHMENT.match(value):
+        return attachments.get(_ATTACHMENT.sub("", value), value)
     return value
 
 
@@ -72,4 +87,5 @@ API = Api(
     messages=lambda messages: [_message(message) for message in messages],
     part=_part,
     bookkeeping=("model", "metadata", "internal", "execution_id"),
+    log_files=("*.eval", "????-??-??T*_*_*.json"),
 )
