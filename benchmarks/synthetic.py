@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import safetensors.torch
 import torch
 import transformers
@@ -15,6 +16,7 @@ import transformers
 import actcache
 from actcache.encodings import ENCODINGS, Frame, signs_of
 from actcache.extraction.recorder import Calibration, Recorder
+from actcache.model.reference import Reference
 from actcache.model.tokens import Tokens
 from tests.tiny import tokenizer
 
@@ -102,8 +104,10 @@ def noise_store(
     zeros_LH = torch.zeros(shape.layers, shape.hidden)
     signs_LH = signs_of("attn", range(shape.layers), shape.hidden)
     frame = Frame(mean=zeros_LH, deviation=zeros_LH + 1, signs=signs_LH, rank=rank)
+    reference = Reference(ids=np.zeros(1, np.int64), activations={"attn": zeros_LH[None]})
+    calibration = Calibration(frames={"attn": frame}, reference=reference)
     noise = _Noise(shape.layers, frame.size, encoding)
     model = model_folder(folder / "model", shape)
-    with patch.multiple(Recorder, calibrate=lambda *_, **__: Calibration({"attn": frame}), forward=lambda *_: noise):
+    with patch.multiple(Recorder, calibrate=lambda *_, **__: calibration, forward=lambda *_: noise):
         settings = {"sites": "attn", "encoding": encoding, "rank": rank, "device": "cpu"}
         return actcache.extract(letter_rows(lengths), model, folder / "noise.zarr", **settings)
