@@ -132,16 +132,22 @@ def test_a_task_may_run_twice_and_a_run_may_change_its_workers(cluster, model, a
 
 
 def test_a_worker_killed_in_mid_run_loses_nothing(cluster, model, tmp_path):
-    rows, pids, killed_at = tiny.rows(400), cluster.client.run(os.getpid), []
+    rows = tiny.rows(400)
+    pids = cluster.client.run(os.getpid)
+    killed_at = []
+
+    def markers():
+        return list(Path(tmp_path, "store").glob("parts/part-*.json"))
 
     def kill():
         deadline = time.monotonic() + 120
-        while not (done := list(Path(tmp_path, "store").glob("parts/part-*.json"))) and time.monotonic() < deadline:
+        while not markers() and time.monotonic() < deadline:
             time.sleep(0.002)
+        killed_at.append(len(markers()))
         os.kill(next(iter(pids.values())), signal.SIGKILL)
-        killed_at.append(len(done))
 
-    (killer := threading.Thread(target=kill)).start()
+    killer = threading.Thread(target=kill)
+    killer.start()
     store = actcache.extract(rows, model, tmp_path / "store", workers=cluster, **SMALL)
     killer.join()
     assert 0 < killed_at[0] < store.manifest.total("parts")
