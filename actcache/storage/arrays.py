@@ -29,7 +29,7 @@ def compress(array: np.ndarray) -> bytes:
     return with_checksum(_ZSTD.encode(array))
 
 
-def decompress(data: bytes, out: np.ndarray) -> np.ndarray:
+def decompress(data: bytes | memoryview, out: np.ndarray) -> np.ndarray:
     _ZSTD.decode(memoryview(data)[:-4], out)
     return out
 

@@ -23,7 +23,6 @@ from actcache.support.extras import import_extra
 
 EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 CONNECTIONS = 32
-REQUEST_BYTES = 1 << 23  # neighbouring ranges are fetched together up to this size
 LEASE_SECONDS = 60
 SETTLE_SECONDS = 0.5
 
@@ -60,16 +59,9 @@ class Bucket(Files):
         buffer = self._run(self._store.get(key, default_buffer_prototype()))
         return None if buffer is None else buffer.to_bytes()
 
-    def read_ranges(self, key: str, ranges: Sequence[ByteRange]) -> list[bytes] | None:
-        requests = _neighbours(ranges)
-        spans = [ByteRange(request[0].start, request[-1].stop) for request in requests]
+    def _read_spans(self, key: str, spans: Sequence[ByteRange]) -> list[bytes] | None:
         answers = self._run(self._read_together(key, spans))
-        if None in answers:
-            return None
-        pieces = []
-        for request, span, answer in zip(requests, spans, answers, strict=True):
-            pieces += [answer[start - span.start : stop - span.start] for start, stop in request]
-        return pieces
+        return None if None in answers else answers
 
     async def _read_together(self, key: str, spans: Sequence[ByteRange]) -> list[bytes | None]:
         return await asyncio.gather(*(self._read_span(key, span) for span in spans))
@@ -140,14 +132,3 @@ class Bucket(Files):
             with suppress(OSError, UserError):
                 self._lease_lost = self._lease().get("id") != holder["id"]
                 self._renew(holder)
-
-
-def _neighbours(ranges: Sequence[ByteRange]) -> list[list[ByteRange]]:
-    """The ranges in runs that one request can fetch."""
-    runs: list[list[ByteRange]] = []
-    for each in ranges:
-        if runs and runs[-1][-1].stop == each.start and each.stop - runs[-1][0].start <= REQUEST_BYTES:
-            runs[-1].append(each)
-        else:
-            runs.append([each])
-    return runs

@@ -73,7 +73,7 @@ def dump_layout(manifest: Manifest) -> dict[str, bytes]:
 class PackedChunk:
     """Some layers of one site and chunk, read and checked but still compressed. Any thread may decode it."""
 
-    layers: list[bytes]
+    layers: Sequence[bytes | memoryview]
     scales: bytes  # of all the store's layers
     scales_shape: tuple[int, int]
     indices: list[int]  # the places of `layers` among the store's
@@ -83,9 +83,10 @@ class PackedChunk:
         files: Files, manifest: Manifest, marker: Marker, site: str, chunk: int, indices: Sequence[int]
     ) -> "PackedChunk":
         count = len(manifest.contents.layers)
+        layers: Sequence[bytes | memoryview]
         if manifest.is_sharded:
             # The index is read too, so that a shard which was cut short is noticed whatever the layers.
-            *layers, _index = read_pieces(files, codes_key(site, chunk), marker, [*indices, count])
+            layers = read_pieces(files, codes_key(site, chunk), marker, [*indices, count])[:-1]
         else:
             layers = [read_checked(files, codes_key(site, chunk, index), marker) for index in indices]
         scales = read_checked(files, scales_key(site, chunk), marker)

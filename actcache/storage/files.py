@@ -14,6 +14,7 @@ from actcache.errors import UserError
 from actcache.support.atomic import replace_file
 
 LOCK = "parts/lock"
+READ_BYTES = 1 << 24  # neighbouring ranges are read together up to this size, whose memory malloc still reuses
 
 
 class Entry(NamedTuple):
@@ -26,6 +27,17 @@ class ByteRange(NamedTuple):
     stop: int
 
 
+def _neighbours(ranges: Sequence[ByteRange]) -> list[list[ByteRange]]:
+    """The ranges in runs that one read can fetch."""
+    runs: list[list[ByteRange]] = []
+    for each in ranges:
+        if runs and runs[-1][-1].stop == each.start and each.stop - runs[-1][0].start <= READ_BYTES:
+            runs[-1].append(each)
+        else:
+            runs.append([each])
+    return runs
+
+
 class Files(ABC):
     location: str
 
@@ -33,9 +45,21 @@ class Files(ABC):
     def read(self, key: str) -> bytes | None:
         """The file's bytes, or None if it is not there."""
 
-    @abstractmethod
-    def read_ranges(self, key: str, ranges: Sequence[ByteRange]) -> list[bytes] | None:
+    def read_ranges(self, key: str, ranges: Sequence[ByteRange]) -> list[memoryview] | None:
         """Parts of a file, or None if it is not there. A range that passes the file's end comes back short."""
+        runs = _neighbours(ranges)
+        answers = self._read_spans(key, [ByteRange(run[0].start, run[-1].stop) for run in runs])
+        if answers is None:
+            return None
+        pieces = []
+        for run, answer in zip(runs, answers, strict=True):
+            first = run[0].start
+            pieces += [memoryview(answer)[start - first : stop - first] for start, stop in run]
+        return pieces
+
+    @abstractmethod
+    def _read_spans(self, key: str, spans: Sequence[ByteRange]) -> list[bytes] | None:
+        """The same, with one read for each span."""
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:
@@ -74,10 +98,10 @@ class Folder(Files):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def read_ranges(self, key: str, ranges: Sequence[ByteRange]) -> list[bytes] | None:
+    def _read_spans(self, key: str, spans: Sequence[ByteRange]) -> list[bytes] | None:
         try:
             with (self.root / key).open("rb", buffering=0) as file:
-                return [os.pread(file.fileno(), stop - start, start) for start, stop in ranges]
+                return [os.pread(file.fileno(), stop - start, start) for start, stop in spans]
         except (FileNotFoundError, NotADirectoryError):
             return None
 

@@ -25,7 +25,7 @@ Marker = dict[str, Receipt]
 _CRC_RESIDUE = 0x48674BC7
 
 
-def receipt(piece: bytes) -> Receipt:
+def receipt(piece: bytes | memoryview) -> Receipt:
     checksum = google_crc32c.value(piece)
     if checksum == _CRC_RESIDUE:
         # A chunk ends in its own CRC, which says which chunk it is where the residue cannot.
@@ -43,7 +43,7 @@ def read_checked(files: Files, key: str, marker: Marker) -> bytes:
     return data
 
 
-def read_pieces(files: Files, key: str, marker: Marker, numbers: Sequence[int]) -> list[bytes]:
+def read_pieces(files: Files, key: str, marker: Marker, numbers: Sequence[int]) -> list[memoryview]:
     """Some pieces of a file."""
     sizes = marker[key][::2]
     bounds = [0, *accumulate(sizes)]
