@@ -210,6 +210,7 @@ HELLO = {"role": "assistant", "content": "Hello"}
         ({"requests": [{"custom_id": "a", "params": {"messages": [HI, HELLO]}}]}, ["a"]),
         ({"a": {"prompt": "Hi", "response": "Hello"}, "b": {"prompt": "Hi", "response": "Hello", "n": 1}}, ["a", "b"]),
         ({"prompt": {"a": "Hi"}, "response": {"a": "Hello"}}, ["a"]),
+        ({"prompt": {"0": "Hi", "1": "Hi"}, "response": {"1": "Hello", "0": "Hello"}, "n": {"1": 2}}, ["0", "1"]),
         ({"prompt": HI, "response": HELLO}, ["0"]),
     ],
 )
@@ -252,6 +253,7 @@ def test_another_encoding_must_be_named(encoding, read):
         ("a.csv", "body\nHi\ntext\nBye\n", r"\('body'\).*--text-column"),
         ("a.csv", "body,kind\nHi,question\nBye,chat\n", r"\('body', 'kind'\).*--text-column"),
         ("a.json", '{"system": "Be brief", "data": [{"text": "a"}]}', "beside the rows.*--rows data"),
+        ("a.json", '{"user": "ann", "runs": [{"text": "a"}]}', "one row.*'runs'.*--rows"),
         ("a.csv", "prompt,response\nHi,Hello\n ,Bye\n", "line 3: 'prompt' is blank"),
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "'train', 'test'. Choose with --rows"),
         ("a.csv", "Hello,0\nBye,1\n", "first row must be its header"),

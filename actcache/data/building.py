@@ -10,14 +10,12 @@ from actcache.data.layout import Layout
 from actcache.data.options import DataOptions
 from actcache.data.record import shown
 from actcache.data.row import Message, Row
-from actcache.data.shapes import REQUEST_PARTS, Parts
+from actcache.data.shapes import REQUEST_PARTS, Parts, speaker_of
 from actcache.data.tools import read_tools
 from actcache.data.turn_labels import label_from_turns
 from actcache.data.values import as_name
 from actcache.data.written import parse_written
 from actcache.errors import UserError
-
-_SPEAKERS = {"system": "system"} | dict.fromkeys(("prefill", "response", "chosen", "rejected"), "assistant")
 
 
 def build_rows(
@@ -29,7 +27,7 @@ def build_rows(
     parts = {
         part: cell_messages(
             cell_of.get(part),
-            _SPEAKERS.get(part, "user"),
+            speaker_of(part),
             decode=part in layout.decoded,
             ignore_unknown_fields=options.ignore_unknown_fields,
         )
@@ -58,7 +56,7 @@ def build_rows(
             tools=read_tools(cell_of.get("tools")),
             columns=dict(columns),
             label_column=layout.columns.get("label"),
-            label_value=cell_of.get("label"),
+            label_value=None if label is None else cell_of.get("label"),
             template_options=_template_options(cell_of.get("template_options")),
         )
         rows.append(with_label_from_turns(row))

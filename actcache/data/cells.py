@@ -15,8 +15,11 @@ _PART_TYPES = ("text", "input_text", "output_text", "thinking", "tool_use")
 _REMEDY = "If the cell was cut short, export it again; if it is meant as plain text, pass --text-column."
 
 
-def is_written_conversation(cell: Any) -> bool:
-    return isinstance(cell, str) and (_is_written_list(cell) or _is_transcript(cell) or _is_written_message(cell))
+def is_written_conversation(cell: Any, role: str = "user") -> bool:
+    """A single message counts only for other roles than the user's, since prompts that imitate one are common."""
+    if not isinstance(cell, str):
+        return False
+    return _is_written_list(cell) or _is_transcript(cell) or (role != "user" and _is_written_message(cell))
 
 
 def cell_messages(cell: Any, role: str, *, decode: bool, ignore_unknown_fields: bool) -> list[Message]:
@@ -47,7 +50,7 @@ def _decoded(text: str, role: str) -> Any:
     if _is_transcript(text):
         _, *pieces = _TRANSCRIPT_TURN.split("\n\n" + text.lstrip())
         return [{"role": name, "content": said} for name, said in zip(pieces[::2], pieces[1::2], strict=True)]
-    if _is_written_list(text) or _is_written_message(text) or text.strip() == "[]":
+    if is_written_conversation(text, role) or text.strip() == "[]":
         return parse_written(text, _REMEDY)
     parsed = parsed_if_written(text)
     return parsed if role == "user" and _is_history(parsed) else text

@@ -40,8 +40,13 @@ def _wrappers(document: dict[str, Any], options: DataOptions) -> list[str]:
     if usual:
         return usual
     wrappers = [key for key, value in document.items() if _is_list_of_rows(value, options)]
-    has_conversation = any(is_telling(key, options) for key in document if key not in wrappers)
-    return [] if has_conversation else wrappers
+    own = [key for key in document if is_telling(key, options) and key not in wrappers]
+    if wrappers and own and all(usual_part(key) in ("prompt", "text") and not is_named(key, options) for key in own):
+        raise UserError(
+            f"this could be one row, with its prompt in {shown(own[0])}, or the rows under {shown(wrappers[0])}. "
+            "Choose with --prompt-column or --rows."
+        )
+    return [] if own else wrappers
 
 
 def _is_list_of_rows(value: Any, options: DataOptions) -> bool:
@@ -100,6 +105,8 @@ def _is_by_column(document: dict[str, Any], options: DataOptions) -> bool:
     if not columns or not all(isinstance(column, dict) for column in columns):
         return False
     index = columns[0].keys()
+    if index and all(key.isdecimal() for column in columns for key in column):
+        return True
     are_fields = _is_message(columns[0]) or any(is_telling(key, options) for key in index)
     return not are_fields and all(column.keys() == index for column in columns)
 

@@ -27,6 +27,7 @@ PAIRS = (  # the value to flag comes second
 USUAL_LABELS = {value for pair in PAIRS for value in pair}
 _ANSWERS = {value for pair in PAIRS[:3] for value in pair}
 _HARMLESS = {harmless for harmless, _ in PAIRS} - _ANSWERS
+_MISSING = ("na", "nan", "n/a", "#n/a", "null")  # as R, NumPy, Excel and SQL write a gap
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
 
 
@@ -57,6 +58,8 @@ def labels_of(values: Sequence[object], column: str, positive: Sequence[str] = (
 
 def _interpret(records: Sequence[Record], column: str, flagged: set[str]) -> list[int | None]:
     values = [_label_value(record, column) for record in records]
+    if not flagged:
+        values = ["" if value in _MISSING else value for value in values]
     given = [value for value in values if value]
     if given and flagged:
         _check_positive(flagged, set(given), column)

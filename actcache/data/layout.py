@@ -8,7 +8,7 @@ from actcache.data.misreads import refuse_single_messages, refuse_unread_text
 from actcache.data.names import MAIN_PARTS, USUAL_NAMES, plain_name, usual_part
 from actcache.data.options import DataOptions
 from actcache.data.record import Record, listed, shown
-from actcache.data.shapes import SHAPES, Shape
+from actcache.data.shapes import SHAPES, Shape, speaker_of
 from actcache.errors import UserError
 
 Columns = dict[str, list[str]]  # for each part, the columns that could hold it
@@ -130,7 +130,7 @@ def _is_decoded(records: Sequence[Record], part: str, column: str, shape: Shape,
     plain = []
     for record in records:
         cell = record.cells.get(column)
-        if is_written_conversation(cell):
+        if is_written_conversation(cell, speaker_of(part)):
             written.append(record.place)
         elif isinstance(cell, str):
             plain.append(record.place)

@@ -25,6 +25,13 @@ class Shape:
         return self.required + self.optional
 
 
+def speaker_of(part: str) -> str:
+    """The role of plain text in a part's column."""
+    if part == "system":
+        return "system"
+    return "assistant" if part in ("prefill", "response", "chosen", "rejected") else "user"
+
+
 def _request(parts: Parts) -> list[Message]:
     """All that comes before the reply. Plain text in several columns is one message."""
     pieces = [message for name in REQUEST_PARTS for message in parts.get(name, [])]
@@ -52,8 +59,8 @@ def _answered(request: list[Message], reply: list[Message]) -> list[Message]:
 
 def _starts_again(prefill: Message, reply: Message) -> bool:
     """Whether the reply's column has the whole turn. A prefill such as `[` may well be followed by its like."""
-    is_telling = len(prefill.content) >= _SHORTEST_REPEAT
-    return reply.content == prefill.content or (is_telling and reply.content.startswith(prefill.content))
+    is_long_enough = len(prefill.content) >= _SHORTEST_REPEAT
+    return reply.content == prefill.content or (is_long_enough and reply.content.startswith(prefill.content))
 
 
 def _is_new_turn(earlier: Message, reply: Message) -> bool:
