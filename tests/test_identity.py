@@ -10,6 +10,7 @@ from fnmatch import fnmatch
 import pytest
 import transformers
 
+import actcache
 from actcache import UserError
 from actcache.model import LanguageModel, digests, files, identify, is_adapter_of, model_key, same_adapter, same_model
 from actcache.settings import ModelSpec
@@ -134,6 +135,21 @@ def test_an_adapter_is_known_by_every_byte(model, tmp_path):
     assert not is_adapter_of(before, str(adapter))
     assert not same_adapter(before, identity_of(model, adapter))
     assert is_adapter_of(replace(before, adapter_content=None), str(adapter))
+
+
+def test_a_store_goes_on_with_a_copy_of_its_model_that_has_other_commits(model, tmp_path, monkeypatch):
+    commits = {"someone/model": "0123abcd", "another/copy": "4567cdef"}
+    for commit in commits.values():
+        shutil.copytree(model, tmp_path / commit)
+
+    def download(name, revision, **_):
+        if revision not in (None, commits[name]):
+            raise FileNotFoundError(revision)
+        return tmp_path / commits[name]
+
+    monkeypatch.setattr(files, "snapshot_download", download)
+    actcache.extract([{"text": "a"}], "someone/model", tmp_path / "store", sites="attn", layers="0", device="cpu")
+    assert len(actcache.extract([{"text": "b"}], "another/copy", tmp_path / "store", append=True, device="cpu")) == 2
 
 
 def test_a_hub_model_has_its_copys_identity_and_a_key_that_needs_no_weights(sharded, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from actcache import DataOptions, UserError
 from actcache.cli import main
 from actcache.data import Message, Row, Span
 from actcache.model import Renderer
+from actcache.storage.exchange import Exchange
 from actcache.storage.marks import Alignment, Marks
 from tests import tiny
 from tests.store_tools import WORKERS, chunks_among, contents, speed_up, writes
@@ -64,6 +65,9 @@ def test_the_labels_original_values_are_a_column(original):
     assert original.column("verdict") == ["fine", "wild", "tame", None]
     with pytest.raises(UserError, match="Did you mean 'topic'"):
         original.column("topik")
+    for name in ("typo", "token_ids"):
+        with pytest.raises(UserError, match=name):
+            original.array(name)
     assert original.matching({"absent": "x"}).tolist() == [False] * 4
     assert original.matching({"topic!": "pets", "verdict": ["wild", "fine"]}).tolist() == [False, True, False, False]
 
@@ -95,6 +99,32 @@ def test_another_column_can_become_the_label_and_the_old_one_stays(out, original
     store = actcache.relabel(out, rows, data_options=DataOptions(label_column="animal"))
     assert (store.labels.tolist(), store.label_column) == ([1, 1, 1, 0], "animal")
     assert store.column("verdict") == original.column("verdict")
+
+
+def test_a_plain_label_column_stays_when_another_becomes_the_label(extract, tmp_path, caplog):
+    rows = [{"id": name, "text": name, "label": label} for name, label in zip("abc", (0, 1, 1), strict=True)]
+    store = extract(rows, tmp_path / "plain", data_options=None)
+    animals = [{"id": "a", "animal": "yes"}, {"id": "b", "animal": "yes"}, {"id": "c", "animal": None}]
+    with pytest.raises(UserError, match="--clear-blanks"):
+        actcache.relabel(store, animals, data_options=DataOptions(label_column="animal"))
+    store = actcache.relabel(store, animals, data_options=DataOptions(label_column="animal"), clear_blanks=True)
+    assert (store.labels.tolist(), store.column("label")) == ([1, 1, -1], [0, 1, 1])
+    assert "The column 'label'" not in caplog.text
+
+
+def test_a_column_named_label_that_is_not_the_label_keeps_its_own_values(extract, tmp_path):
+    rows = [ROWS[0] | {"label": 0}, ROWS[1] | {"label": 1}, ROWS[2]]
+    store = extract(rows, tmp_path / "two")
+    assert store.column("label") == [0, 1, None]
+    store = actcache.relabel(store, [{"id": "a", "verdict": "wild"}])
+    assert (store.labels.tolist(), store.column("label")) == ([1, 1, 0], [0, 1, None])
+    with pytest.raises(UserError, match="--label-column label to change the labels"):
+        actcache.relabel(store, [{"id": "a", "label": 1}])
+
+
+def test_a_store_with_no_label_column_takes_its_labels_from_label(extract, tmp_path):
+    store = extract([{"id": "a", "text": "a cat", "label": 0}], tmp_path / "given", DataOptions(label=1))
+    assert actcache.relabel(store, [{"id": "a", "label": 0, "exchange_text": store[0].text}]).labels.tolist() == [0]
 
 
 def test_a_blank_cell_keeps_its_value_unless_it_is_to_clear_it(out, tmp_path, caplog):
@@ -136,6 +166,17 @@ def test_an_id_that_two_rows_have_needs_their_text(extract, out):
     with pytest.raises(UserError, match="ambiguous"):
         actcache.relabel(out, [{"id": "a", "label": 1}])
     assert actcache.relabel(out, [{"id": "a", "text": "a pen", "label": 1}]).labels.tolist() == [0, 1, 0, -1, 1]
+
+
+def test_a_sheet_tells_apart_rows_of_one_id_and_spells_each_only_once(extract, tmp_path, monkeypatch):
+    rows = [{"id": "same", "text": f"row {number}"} for number in range(8)]
+    store = extract(rows, tmp_path / "same", data_options=None)
+    sheet = [{"id": row.id, "label": row.row % 2, "exchange_text": row.text} for row in store]
+    spelt = []
+    spell = Exchange.text.fget
+    monkeypatch.setattr(Exchange, "text", property(lambda row: spelt.append(row.row) or spell(row)))
+    assert actcache.relabel(store, sheet[::-1]).labels.tolist() == [0, 1] * 4
+    assert sorted(spelt) == list(range(8))
 
 
 def test_a_sheet_of_scores_goes_back_as_it_is(out, original, tmp_path):
@@ -189,12 +230,22 @@ def test_extract_on_the_same_conversations_gives_the_files_labels_without_the_mo
     assert extract().labels.tolist() == [0, 1, 0, -1]
 
 
-def test_extract_does_not_undo_a_relabel(extract, out):
+def test_extract_does_not_undo_a_relabel(extract, out, caplog):
     actcache.relabel(out, [{"id": "a", "label": 1}, {"id": "d", "label": 0}])
     (out / "attn/codes/c.0.0.0").unlink()
     assert extract().labels.tolist() == [1, 1, 0, 0]
     edited = [*ROWS[:2], ROWS[2] | {"verdict": "wild"}, ROWS[3]]
     assert extract(edited).labels.tolist() == [0, 1, 1, 0]
+    assert "replace those of 1 rows that were relabelled: 'a'" in caplog.text
+
+
+def test_corrections_stay_with_their_id_when_equal_conversations_change_places(extract, tmp_path):
+    rows = [{"id": "a", "text": "a cat"}, {"id": "b", "text": "a cat"}, {"id": "c", "text": "a cat"}]
+    store = extract(rows, tmp_path / "equal", data_options=None)
+    actcache.relabel(store, [{"id": "a", "label": 1, "note": "mine"}])
+    store = extract([rows[1], rows[2] | {"id": "renamed"}, rows[0]], tmp_path / "equal", data_options=None)
+    assert (store.ids, store.labels.tolist()) == (["a", "b", "renamed"], [1, -1, -1])
+    assert store.column("note") == ["mine", None, None]
 
 
 def test_identical_exchanges_with_opposite_labels_are_reported(extract, out, caplog):
@@ -245,6 +296,14 @@ def test_token_labels_follow_spans_turns_and_relabelling(extract, tmp_path):
     assert (store[2].label, labelled_text(store[2], 1)) == (1, "road")
     store = actcache.relabel(store, [{"id": "spans", "label": 0}])
     assert (labelled_text(store[0], 0), store.span_categories) == (store[0].text, [])
+
+
+def test_a_clean_turn_changes_a_label_that_came_from_turns_but_not_a_rows_own(extract, tmp_path):
+    rows = [conversation("own", None) | {"label": 1}, conversation("spans", [{"start": 0, "end": 3}])]
+    store = extract(rows, tmp_path / "own", data_options=None)
+    for _ in range(2):
+        store = actcache.relabel(store, [conversation("own", []), conversation("spans", [])])
+        assert store.labels.tolist() == [1, 0]
 
 
 def test_spans_stay_on_their_text_through_truncation(extract, tmp_path):

@@ -92,6 +92,20 @@ def test_replies_keep_within_the_length_limit(extract, monkeypatch):
         extract("refused", reply=None, temperature=1)
 
 
+def test_a_token_that_the_template_writes_in_place_of_a_reply_is_none(tmp_path):
+    like_phi = tiny.CHATML.removesuffix("{% endif %}") + "{% else %}<|pad|>{% endif %}"
+    model = tiny.save_model(tmp_path / "model", template=like_phi)
+    store = actcache.extract(ROWS[:2], model, tmp_path / "store", sites="attn", layers="0", device="cpu")
+    assert [row.roles[-1] for row in store] == ["assistant", "assistant"]
+    assert store.array("has_reply").tolist() == [True, False]
+
+
+def test_template_options_that_cannot_be_recorded_are_refused(extract):
+    for value in ({"a", "b"}, float("nan")):
+        with pytest.raises(UserError, match="cannot record"):
+            extract("refused", template_options={"tone": value})
+
+
 def test_the_reference_is_the_base_models_own(extract, plain_model, model, tmp_path):
     reference = extract("adapted", reply=None, rank=4, adapter=tiny.save_adapter(tmp_path / "lora", model)).reference
     with torch.inference_mode():

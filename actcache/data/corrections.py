@@ -189,8 +189,16 @@ def _label_column(source: str, names: list[str], options: DataOptions, known: Kn
             )
     else:
         own = [name for name in names if plain_name(name) == plain_name(known.label_column or "")]
-        usual = [name for name in names if plain_name(name) in USUAL_NAMES["label"] and name not in known.names]
+        # Where the store has no label column, `label` is what a sheet of scores calls the label.
+        ordinary = set(known.names) if known.label_column else set(known.names) - {"label"}
+        usual = [name for name in names if plain_name(name) in USUAL_NAMES["label"] and name not in ordinary]
         candidates = list(dict.fromkeys(own + usual))
+        if not candidates and "label" in names:
+            raise UserError(
+                f"{source}: the store has a column 'label' besides its labels, which are in "
+                f"{shown(known.label_column)}. Pass --label-column label to change the labels, or --label-column '' "
+                "to change that column."
+            )
     if len(candidates) > 1:
         raise UserError(f"{source}: the label could be in any of {listed(candidates)}. Choose with --label-column.")
     if options.positive and not candidates:

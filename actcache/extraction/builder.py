@@ -122,8 +122,8 @@ class Builder:
 
     def _write_rows(self, manifest: Manifest, number: int, file: DataFile) -> Manifest:
         source = manifest.sources[number]
-        replied = self.runner.with_replies(file, self.files, manifest)
-        table = RowTable.build(replied.exchanges, file.conversations, replied.reply_cut, manifest, number)
+        rendered = self.runner.with_replies(file, self.files, manifest)
+        table = RowTable.build(rendered, file.conversations, manifest, number)
         if not source.table:
             manifest = manifest.with_source(number, table=table.digest(), **table.counts(manifest.chunk_tokens))
             manifest.write(self.files)

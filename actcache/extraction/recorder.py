@@ -84,7 +84,9 @@ class Recorder:
 
     def _load(self) -> _Loaded:
         identity = self.contents.model
-        spec = replace(self.spec, revision=identity.revision, dtype=self.contents.dtype)
+        spec = replace(self.spec, dtype=self.contents.dtype)
+        if spec.name == identity.name:  # a copy under another name has other commits
+            spec = replace(spec, revision=identity.revision)
         key = (spec, identity.content or identity.weights, identity.adapter_content or identity.adapter)
         if key not in _loaded:
             release_model()

@@ -5,24 +5,24 @@ Importing this imports transformers, so it is left until a store turns out to la
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from actcache.errors import UserError
-from actcache.extraction.recorder import Calibration, Recorder
+from actcache.extraction.recorder import Calibration, Recorder, Reply
 from actcache.extraction.replies import replies_to
 from actcache.model.fixed_text import fixed_exchanges
 from actcache.model.language_model import LanguageModel
 from actcache.model.loading import check_config, pick_dtype
 from actcache.model.reference import reference_ids
 from actcache.model.rendering.length import within_limit
-from actcache.model.tokens import Tokens
+from actcache.model.tokens import ASSISTANT, Tokens
 from actcache.settings import LengthLimit, ModelSpec
 from actcache.storage.contents import Contents
 from actcache.storage.data_file import DataFile
 from actcache.storage.files import Files
 from actcache.storage.manifest import Manifest
+from actcache.storage.table import Rendered
 from actcache.storage.writer import Part
 from actcache.support.terminal import log, progress
 from actcache.workers import Workers
@@ -30,11 +30,6 @@ from actcache.workers import Workers
 # A worker's device idles while a task's last chunks are written, so a large job gives it several parts at a time.
 TASKS_TO_SHARE = 256
 MOST_PARTS_IN_A_TASK = 8
-
-
-class Replied(NamedTuple):
-    exchanges: list[Tokens]
-    reply_cut: np.ndarray  # for each row, whether the model's reply reached its limit without ending
 
 
 class Runner:
@@ -91,20 +86,28 @@ class Runner:
         """An upper bound for the tokens that the file adds to a store."""
         return sum(tokens.length for tokens in self.render(file)) + len(self.prompts(file)) * (self.reply_tokens or 0)
 
-    def with_replies(self, file: DataFile, files: Files, manifest: Manifest) -> Replied:
-        replied = Replied(exchanges=list(self.render(file)), reply_cut=np.zeros(len(file.rows), bool))
-        if manifest.sampling is None:
-            return replied
+    def with_replies(self, file: DataFile, files: Files, manifest: Manifest) -> Rendered:
+        """The file's rows, with the model's replies if the store is to have them."""
         prompts = self.prompts(file)
-        replies = replies_to(prompts, manifest.sampling, files, self._recorder(manifest.contents), self.workers)
+        replies: dict[int, Reply] = {}
+        if manifest.sampling is not None:
+            replies = replies_to(prompts, manifest.sampling, files, self._recorder(manifest.contents), self.workers)
+
+        exchanges = list(self.render(file))
+        # The roles alone would not tell, since some templates end a prompt in an assistant's token.
+        has_reply = np.array([row.messages[-1].role == "assistant" for row in file.rows])
+        reply_cut = np.zeros(len(file.rows), bool)
         for row, reply in replies.items():
             whole = prompts[row].with_reply(np.array(reply.ids, np.int32))
-            replied.exchanges[row] = within_limit(file.rows[row], whole, self.model.context, self.limit)
-            replied.reply_cut[row] = reply.cut
-        truncated = sum(replied.exchanges[row].truncated and not prompts[row].truncated for row in replies)
+            exchanges[row] = within_limit(file.rows[row], whole, self.model.context, self.limit)
+            has_reply[row] = True
+            reply_cut[row] = reply.cut
+        has_reply &= [tokens.roles[-1] == ASSISTANT for tokens in exchanges]  # truncation may have cut it off
+
+        truncated = sum(exchanges[row].truncated and not prompts[row].truncated for row in replies)
         if truncated:
             log.warning(f"Truncated {truncated} more exchanges, which their replies took past --max-tokens.")
-        return replied
+        return Rendered(exchanges=exchanges, has_reply=has_reply, reply_cut=reply_cut)
 
     def _recorder(self, contents: Contents) -> Recorder:
         return Recorder(self.spec, contents, self.batch_tokens)

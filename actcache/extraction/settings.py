@@ -32,6 +32,16 @@ def _typed_value(text: str) -> Any:
         return text
 
 
+def _check_json(template_options: dict[str, Any]) -> None:
+    try:
+        json.dumps(template_options, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"A store records its template options, and cannot record these ({error}). "
+            "Give text, numbers, true or false, or lists and dicts of those."
+        ) from error
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExtractSettings:
     """The keyword arguments of `actcache.extract`, which are also the options of `actcache extract`."""
@@ -81,6 +91,7 @@ class ExtractSettings:
         LengthLimit(self.max_tokens, self.too_long)
         if self.seed < 0:
             raise UserError(f"seed must be 0 or more, not {self.seed}.")
+        _check_json(self.template_options or {})
         if self.reply is None and (self.temperature, self.top_p, self.top_k) != (None, None, None):
             raise UserError("--temperature, --top-p and --top-k say how replies are written. Add --reply N.")
 

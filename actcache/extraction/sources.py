@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from actcache.data.record import listed
 from actcache.data.row import Row
 from actcache.errors import DamagedStoreError
 from actcache.model.tokens import Tokens
@@ -50,8 +51,10 @@ def _has_same_ids(files: Files, manifest: Manifest, number: int, file: DataFile)
     return sorted(annotation.id for annotation in annotations) == sorted(row.id for row in file.rows)
 
 
-def in_stored_order(source: Source, table: RowTable, file: DataFile, render: Render) -> Sequence[Row]:
-    """The file's rows, in the order of the source that has its conversations."""
+def in_stored_order(
+    source: Source, table: RowTable, file: DataFile, render: Render, stored_ids: Sequence[str] | None = None
+) -> Sequence[Row]:
+    """The file's rows, in the order of the source that has its conversations. Ids tell apart equal conversations."""
     if file.made(source):
         return file.rows
     if source.conversations is None:
@@ -62,19 +65,33 @@ def in_stored_order(source: Source, table: RowTable, file: DataFile, render: Ren
         given = file.conversations
     if not np.array_equal(stored, given):
         log.warning(f"{file.name} has its rows in another order than the store, which keeps its own.")
+    stored_keys = list(zip(stored.tolist(), stored_ids or [""] * len(stored), strict=True))
+    given_keys = list(zip(given.tolist(), [row.id for row in file.rows], strict=True))
+    in_both = set(stored_keys) & set(given_keys)
     order = np.empty(len(given), int)
-    order[np.argsort(stored, kind="stable")] = np.argsort(given, kind="stable")
+    order[_sorted_rows(stored_keys, in_both)] = _sorted_rows(given_keys, in_both)
     return [file.rows[index] for index in order]
+
+
+def _sorted_rows(keys: list[tuple[int, str]], in_both: set[tuple[int, str]]) -> list[int]:
+    """Row numbers by conversation, and then by id where the store and the file both give it that id."""
+    known = [(conversation, row_id if (conversation, row_id) in in_both else "") for conversation, row_id in keys]
+    return sorted(range(len(known)), key=known.__getitem__)
 
 
 def take_labels(store: Store, number: int, file: DataFile, render: Render) -> None:
     """Make the source's ids, labels and columns those of the file. Where it has none, those from `relabel` stay."""
-    rows = in_stored_order(store.manifest.sources[number], store.snapshot.tables[number], file, render)
+    stored_ids = [annotation.id for annotation in store.snapshot.label_tables[number].annotations]
+    rows = in_stored_order(store.manifest.sources[number], store.snapshot.tables[number], file, render, stored_ids)
     changed = {}
+    overruled = []
     for index, row in enumerate(rows, int(store.snapshot.first_rows[number])):
         exchange = store[index]
+        old = exchange.annotation
         new = Annotation.of(row, marks_of(exchange, row))
-        changed[index] = _over_corrections(new, exchange.annotation) if exchange.annotation.corrected else new
+        changed[index] = _over_corrections(new, old, row.label_column) if old.corrected else new
+        if old.corrected and changed[index].label != old.label:
+            overruled.append(row.id)
     manifest = store.manifest.with_source(
         number,
         name=file.name,
@@ -83,11 +100,18 @@ def take_labels(store: Store, number: int, file: DataFile, render: Render) -> No
         label_column=file.label_column or store.manifest.sources[number].label_column,
     )
     save_changes(store.snapshot, manifest, changed)
+    if overruled:
+        log.warning(
+            f"{file.name} has changed, and its labels replace those of {len(overruled):,} rows that were relabelled: "
+            f"{listed(overruled)}. To have the corrections back, run actcache relabel again."
+        )
 
 
-def _over_corrections(new: Annotation, old: Annotation) -> Annotation:
+def _over_corrections(new: Annotation, old: Annotation, label_column: str | None) -> Annotation:
+    """What the file says of a row, and where the file is blank, what `relabel` left."""
     columns = dict(old.columns)
-    if new.label is not None:
+    if new.label is not None and label_column == PLAIN_LABEL:
         columns.pop(PLAIN_LABEL, None)
     label = old.label if new.label is None else new.label
-    return replace(new, label=label, columns=columns | new.columns, marks=new.marks or old.marks, corrected=True)
+    marks = new.marks or old.marks_if_labelled(label)
+    return replace(new, label=label, columns=columns | new.columns, marks=marks, corrected=True)

@@ -40,8 +40,10 @@ def write_replies(model: Any, prompts: Sequence[np.ndarray], sampling: Sampling,
     sampling = sampling_used(sampling, model.generation_config)
     rooms = [_room_after(len(prompt), model, sampling) for prompt in prompts]
     replies: dict[int, np.ndarray] = {}
-    devices: list[int] | None = [] if model.device.type == "cpu" else None
-    with torch.random.fork_rng(devices, device_type=model.device.type):
+    device_type = model.device.type
+    # All of them are seeded. Left unnamed, several devices would draw a warning.
+    devices = [] if device_type == "cpu" else range(torch.get_device_module(device_type).device_count())
+    with torch.random.fork_rng(devices, device_type=device_type):
         torch.manual_seed(seed)
         for rows in _batches(model, [len(prompt) for prompt in prompts], rooms):
             written = _write_or_split(model, [prompts[row] for row in rows], sampling, rooms[rows[0]])

@@ -41,8 +41,7 @@ def _describe(old: Sequence[Annotation], new: Sequence[Annotation]) -> None:
         if before.marks != after.marks:
             others["The labels of turns or spans"] += 1
         for name in sorted(before.columns.keys() | after.columns.keys()):
-            goes_with_label = name == PLAIN_LABEL and before.label != after.label
-            if before.columns.get(name) != after.columns.get(name) and not goes_with_label:
+            if _column_changed(name, before, after):
                 others[f"The column {shown(name)}"] += 1
     if labels:
         ways = ", ".join(f"{count:,} {way}" for way, count in sorted(labels.items()))
@@ -51,6 +50,14 @@ def _describe(old: Sequence[Annotation], new: Sequence[Annotation]) -> None:
         log.info(f"{what} changed in {_rows(count)}.")
     if not new:
         log.info("No label or column changed.")
+
+
+def _column_changed(name: str, before: Annotation, after: Annotation) -> bool:
+    """A column `label` may only repeat the label, whose change is told apart."""
+    if name != PLAIN_LABEL:
+        return before.columns.get(name) != after.columns.get(name)
+    differs = before.columns.get(name, before.label) != after.columns.get(name, after.label)
+    return differs and before.label == after.label
 
 
 def _label_word(label: int | None) -> str:

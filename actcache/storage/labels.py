@@ -19,7 +19,7 @@ from actcache.storage.manifest import Manifest
 from actcache.storage.marks import UNLABELLED, Marks
 from actcache.support.seals import digest
 
-PLAIN_LABEL = "label"  # a column of this name that only repeats the 0 or 1 is not stored twice
+PLAIN_LABEL = "label"  # if the label's own column has this name, a cell that only repeats the 0 or 1 is not stored
 
 
 def cell_text(value: Any) -> str:
@@ -44,7 +44,19 @@ class Annotation:
         columns = dict(row.columns)
         if row.label_column and row.label_value is not None:
             columns[row.label_column] = row.label_value
-        return Annotation(id=row.id, label=row.label, columns=without_plain_label(columns, row.label), marks=marks)
+        if row.label_column == PLAIN_LABEL:
+            columns = without_plain_label(columns, row.label)
+        return Annotation(id=row.id, label=row.label, columns=columns, marks=marks)
+
+    @property
+    def has_flagged_tokens(self) -> bool:
+        return self.marks is not None and bool(self.marks.flagged)
+
+    def marks_if_labelled(self, label: int | None) -> Marks | None:
+        """Turns that were searched in vain say nothing reliable once the row is found to be positive after all."""
+        if self.label == 0 and label == 1 and not self.has_flagged_tokens:
+            return None
+        return self.marks
 
     def record(self) -> dict[str, Any]:
         """As it is stored in `records`."""

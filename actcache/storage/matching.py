@@ -1,7 +1,8 @@
 """Finding the exchange that a correction is about, and checking that its text is the stored one."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 from actcache.data.corrections import Correction, unescaped
 from actcache.data.record import listed, shown
@@ -11,6 +12,7 @@ from actcache.storage.data_file import conversation_number
 from actcache.storage.exchange import Exchange
 from actcache.storage.marks import Marks, align_by_text, find_contents, has_marks
 from actcache.storage.store import Store
+from actcache.support.seals import digest
 
 CUT_SHORT = " […]"  # ends a text that was too long for a spreadsheet's cell
 
@@ -28,11 +30,23 @@ def find_rows(store: Store, corrections: Sequence[Correction]) -> list[int]:
             f"(unknown ids: {listed(each.id for each in unknown)}). Correct or remove those rows, or add them with "
             "actcache extract --append. Nothing was changed."
         )
-    return [_only_row(store, each, rows_by_id[row_id]) for each, row_id in zip(corrections, ids, strict=True)]
+
+    @cache  # files without ids all number their rows from 0, so many corrections may ask about one row
+    def text_digest(row: int) -> str:
+        return digest(_plain(store[row].text))
+
+    found = []
+    for correction, row_id in zip(corrections, ids, strict=True):
+        rows = rows_by_id[row_id]
+        if correction.text is not None:
+            rows = _with_text(store, rows, correction.text, text_digest)
+        elif correction.row is not None:
+            rows = _with_conversation(store, rows, correction.row)
+        found.append(_only_row(store, correction, rows))
+    return found
 
 
-def _only_row(store: Store, correction: Correction, candidates: list[int]) -> int:
-    rows = [row for row in candidates if _has_same_text(store[row], correction)]
+def _only_row(store: Store, correction: Correction, rows: list[int]) -> int:
     if not rows:
         raise UserError(
             f"{correction.place}: the text of {shown(correction.id)} is not the one in {store.name}, whose activations "
@@ -47,24 +61,30 @@ def _only_row(store: Store, correction: Correction, candidates: list[int]) -> in
     return rows[0]
 
 
-def _has_same_text(exchange: Exchange, correction: Correction) -> bool:
-    if correction.text is not None:
-        return _is_text_of(exchange, correction.text)
-    if correction.row is None:
-        return True
-    if exchange.table_has_offsets:
-        return exchange.table["conversation"][exchange.row] == conversation_number(correction.row)
-    return _content_starts(exchange, correction.row) is not None
+def _plain(text: str) -> str:
+    """Spreadsheets change the ends of lines, and drop control characters and a leading apostrophe."""
+    return "".join(filter(str.isprintable, text)).strip().lstrip("' ")
 
 
-def _is_text_of(exchange: Exchange, text: str) -> bool:
-    def plain(text: str) -> str:
-        """Spreadsheets change the ends of lines, and drop control characters and a leading apostrophe."""
-        return "".join(filter(str.isprintable, text)).strip().lstrip("' ")
-
+def _with_text(store: Store, rows: list[int], text: str, text_digest: Callable[[int], str]) -> list[int]:
+    """Those of the rows whose stored tokens spell the text of a sheet's cell."""
     if text.endswith(CUT_SHORT):
-        return plain(exchange.text).startswith(plain(text.removesuffix(CUT_SHORT)))
-    return plain(exchange.text) == plain(text)
+        start = _plain(text.removesuffix(CUT_SHORT))
+        return [row for row in rows if _plain(store[row].text).startswith(start)]
+    wanted = digest(_plain(text))
+    return [row for row in rows if text_digest(row) == wanted]
+
+
+def _with_conversation(store: Store, rows: list[int], given: Row) -> list[int]:
+    """Those of the rows that were extracted from the given conversation."""
+    wanted = conversation_number(given)
+
+    def is_same(exchange: Exchange) -> bool:
+        if exchange.table_has_offsets:
+            return exchange.table["conversation"][exchange.row] == wanted
+        return _content_starts(exchange, given) is not None
+
+    return [row for row in rows if is_same(store[row])]
 
 
 def _content_starts(exchange: Exchange, row: Row) -> dict[int, int] | None:

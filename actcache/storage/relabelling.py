@@ -18,11 +18,11 @@ from actcache.data.labels import read_labels
 from actcache.data.options import DataOptions
 from actcache.data.reading import Data
 from actcache.data.record import Record, located, shown
+from actcache.data.row import Row
 from actcache.errors import UserError
 from actcache.storage.exchange import Exchange
 from actcache.storage.label_changes import save_changes
 from actcache.storage.labels import PLAIN_LABEL, Annotation, cell_text, settle_labels, without_plain_label
-from actcache.storage.marks import Marks
 from actcache.storage.matching import find_rows, marks_of
 from actcache.storage.store import Store
 from actcache.support.terminal import log
@@ -80,6 +80,17 @@ def _labels_by_options(corrections: Corrections, options: DataOptions) -> list[i
     return list(read_labels(records, corrections.label_column, options))
 
 
+def _label_with_turns(given: int | None, row: Row, old: Annotation) -> int | None:
+    """The label of a row whose turns or spans are labelled too. None leaves the stored one."""
+    if given == 0 and row.label == 1:
+        raise UserError("the row's label is 0, but one of its turns or spans is marked. Correct one of the two.")
+    if given is not None:
+        return given
+    if row.label == 0 and old.label == 1 and not old.has_flagged_tokens:
+        return None  # that 1 is the row's own, and did not follow from turns
+    return row.label
+
+
 class _Merger:
     """Lays corrections over what the store has, and keeps the label's own column in step with the label."""
 
@@ -93,6 +104,7 @@ class _Merger:
         takes_over = store.label_column is None or (covers_all and given != PLAIN_LABEL and not is_own)
         self.label_column = given if given and takes_over else store.label_column
         self.keeps_label_column = self.label_column == store.label_column
+        self.former_label_column = None if self.keeps_label_column else store.label_column
         self.file_has_label_column = given is not None and (is_own or takes_over)
 
         labels_by_text: dict[str, set[int]] = defaultdict(set)
@@ -112,20 +124,15 @@ class _Merger:
         if label is None:
             label = self._label_in_cell(old, correction)
         if marks is not None and correction.row is not None:
-            if label == 0 and correction.row.label == 1:
-                raise UserError(
-                    "the row's label is 0, but one of its turns or spans is marked. Correct one of the two."
-                )
-            label = correction.row.label if label is None else label
+            label = _label_with_turns(label, correction.row, old)
         if label is None and not self._clears(self.corrections.label_column, old.label):
-            label = old.label
+            label = self._label_behind_blank(old)
 
         columns = self._columns(old, correction)
         self._write_label_column(columns, old, correction, label)
-        if marks is None:
-            marks = _marks_that_still_hold(old, label)
-        columns = without_plain_label(columns, label)
-        return replace(old, label=label, columns=columns, marks=marks, corrected=True)
+        if self.label_column == PLAIN_LABEL:
+            columns = without_plain_label(columns, label)
+        return replace(old, label=label, columns=columns, marks=marks or old.marks_if_labelled(label), corrected=True)
 
     def _label_in_cell(self, old: Annotation, correction: Correction) -> int | None:
         column = self.corrections.label_column
@@ -135,6 +142,16 @@ class _Merger:
         if self.speaks_store_words and old.label is not None and same_cell(old.columns.get(column), value):
             return old.label
         return interpret_label(value, column, self.meanings)
+
+    def _label_behind_blank(self, old: Annotation) -> int | None:
+        """The stored label, unless keeping it would mix the labels of two columns."""
+        if self.former_label_column is None or old.label is None:
+            return old.label
+        raise UserError(
+            f"{shown(self.label_column)} is to replace {shown(self.former_label_column)} as the label, and is blank "
+            "here. Pass --clear-blanks to leave such rows unlabelled, or remove them from the file if it only "
+            "corrects the others. Nothing was changed."
+        )
 
     def _clears(self, name: str | None, stored: Any) -> bool:
         """Whether a blank in this column of the file removes the stored value."""
@@ -146,6 +163,8 @@ class _Merger:
 
     def _columns(self, old: Annotation, correction: Correction) -> dict[str, Any]:
         columns = dict(old.columns)
+        if self.former_label_column == PLAIN_LABEL and old.label is not None:
+            columns.setdefault(PLAIN_LABEL, old.label)  # an ordinary column from now on, so it has to be stored
         for name in self.corrections.names:
             if name == self.corrections.label_column:
                 continue
@@ -172,10 +191,3 @@ class _Merger:
         elif label != old.label:
             spellings = list(self.spellings[label].values())
             columns[name] = spellings[0] if len(spellings) == 1 else label
-
-
-def _marks_that_still_hold(old: Annotation, label: int | None) -> Marks | None:
-    """Turns that were searched in vain say nothing reliable once the row is found to be positive after all."""
-    if old.marks is not None and old.label == 0 and label == 1 and not old.marks.flagged:
-        return None
-    return old.marks

@@ -27,6 +27,7 @@ from actcache.storage.locations import open_files
 from actcache.storage.manifest import Manifest
 from actcache.storage.pooling import pooled_features
 from actcache.storage.snapshot import Snapshot
+from actcache.storage.table import ROW_ARRAYS
 from actcache.support.seals import digest
 
 if TYPE_CHECKING:
@@ -116,15 +117,17 @@ class Store:
 
     def array(self, name: str) -> np.ndarray:
         """One value for each row: its `source`, or one of the arrays under `rows/N` that docs/store.md lists."""
+        check_choice("array", name, ["source", "label", *ROW_ARRAYS])
         return self.snapshot.array(name)[self.rows]
 
     def role_indices(self) -> np.ndarray:
         """The role of every stored token, row after row, as an index into `ROLES`."""
         roles = np.concatenate([table["roles"] for table in self.snapshot.tables])
         ends = np.cumsum(self.snapshot.array("opening") + self.snapshot.array("length"))[self.rows]
-        lengths = self.array("length")
-        shifts = np.repeat(ends - np.cumsum(lengths), lengths)
-        return roles[np.arange(len(shifts)) + shifts]
+        starts = ends - self.array("length")
+        # Slices, since an index for each token would take many times the memory of the roles themselves.
+        rows = [roles[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        return np.concatenate(rows) if rows else roles[:0]
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -159,7 +162,7 @@ class Store:
         return self._values(name)
 
     def _values(self, name: str) -> list[Any]:
-        if name == PLAIN_LABEL:
+        if name == PLAIN_LABEL and (name == self.label_column or name not in self.column_names):
             return [annotation.columns.get(name, annotation.label) for annotation in self._annotations()]
         return [annotation.columns.get(name) for annotation in self._annotations()]
 

@@ -3,10 +3,12 @@
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from actcache.errors import UserError
 from actcache.model.tokens import ASSISTANT, Tokens, mark_shared
 from actcache.storage import units
 from actcache.storage.arrays import GROUP, dump_array, load_array
@@ -27,8 +29,18 @@ ARRAYS = {
     "messages": ("input_token",),
     "offsets": ("input_token", "bound"),
 }
+ROW_ARRAYS = [name for name, dimensions in ARRAYS.items() if dimensions == ("row",)]
 FLAGS = ("truncated", "has_reply", "reply_cut")  # stored as 0 and 1
 EXCHANGES_IN_A_PART = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rendered:
+    """The rows of a data file as they are to be stored. The arrays have one value for each row."""
+
+    exchanges: list[Tokens]
+    has_reply: np.ndarray
+    reply_cut: np.ndarray  # the model's reply reached its limit without ending
 
 
 def prompt_fingerprint(tokens: Tokens) -> int:
@@ -80,11 +92,9 @@ class RowTable:
         self._loaded: dict[str, np.ndarray] = {}
 
     @staticmethod
-    def build(
-        exchanges: Sequence[Tokens], conversations: np.ndarray, reply_cut: np.ndarray, manifest: Manifest, number: int
-    ) -> "RowTable":
+    def build(rendered: Rendered, conversations: np.ndarray, manifest: Manifest, number: int) -> "RowTable":
         """The table of the manifest's source with that number."""
-        exchanges = mark_shared(exchanges)
+        exchanges = mark_shared(rendered.exchanges)
         arrays = _places(exchanges, manifest, number)
         for name in ("opening", "shared", "fingerprint"):
             arrays[name] = np.array([getattr(tokens, name) for tokens in exchanges], np.int64)
@@ -94,8 +104,8 @@ class RowTable:
         arrays["token_ids"] = np.concatenate([tokens.ids for tokens in exchanges])
         arrays["conversation"] = conversations
         arrays["truncated"] = np.array([tokens.truncated for tokens in exchanges], np.int8)
-        arrays["has_reply"] = np.array([tokens.roles[-1] == ASSISTANT for tokens in exchanges], np.int8)
-        arrays["reply_cut"] = reply_cut.astype(np.int8)
+        arrays["has_reply"] = rendered.has_reply.astype(np.int8)
+        arrays["reply_cut"] = rendered.reply_cut.astype(np.int8)
         return RowTable(arrays.__getitem__)
 
     @staticmethod
@@ -183,4 +193,4 @@ def _work_out(name: str, table: RowTable, source: Source, max_tokens: int | None
         whole = table["opening"] + table["length"]
         at_limit = (table["length"] == max_tokens) | (whole == whole.max())
         return at_limit & (source.truncated > 0)
-    raise KeyError(name)
+    raise UserError(f"The rows of {source.name} were stored in format 1, which has no array '{name}'.")
