@@ -1,6 +1,7 @@
 """What leaves a guarded engine, against what leaves an unguarded one."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from actcache import UserError
 from probes.aggregators import AGGREGATORS
 from probes.serving.request_log import read_log
 from tests import tiny
-from tests_vllm.engines import engine, generate, scheduler_of
+from tests.manual import snippets
+from tests_vllm.engines import OPTIONS, engine, generate, scheduler_of
 from tests_vllm.subjects import SIZES
 
 WORDS = ["cat dog", "tea", "sun map", "pen oak", "oak", "dog tea", "map"]
@@ -145,6 +147,18 @@ class TestWhenNothingIsFlagged:
 
         with pytest.raises(UserError, match="self-test failed"):
             lenient[0].collective_rpc(without_a_hook)
+
+
+def test_the_offline_example_in_the_docs_runs_with_a_probe_that_has_no_fixed_input(qwen, probe, monkeypatch, capsys):
+    import vllm
+
+    qwen.save(replace(probe, reference_ids=None, reference_logits=None), "guard", threshold=-1e6)
+    monkeypatch.chdir(qwen.folder)
+    monkeypatch.setattr(vllm, "LLM", partial(vllm.LLM, **OPTIONS))
+    names = {}
+    exec(snippets("docs/serving.md")[1], names)
+    names["llm"].llm_engine.engine_core.shutdown()
+    assert "abort flagged by guard" in capsys.readouterr().out
 
 
 def test_the_self_test_refuses_another_model(qwen, tmp_path):

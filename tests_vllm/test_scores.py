@@ -67,6 +67,8 @@ def test_chunks_cache_hits_and_preemption(subject_of, tmp_path, family, served_c
         full = subject.ids("x" * (CONTEXT - len(subject.ids("")) - 2))
         results += generate(llm, [full], {"max_tokens": 50, "ignore_eos": True})
         assert len(results[-1].outputs[0].token_ids) == 2
+        [rows] = llm.collective_rpc(lambda worker: worker.model_runner.req_states.all_token_ids.gpu)
+        assert rows[:, CONTEXT].any()  # the token sampled after it stayed in its own row
     assert_scores_are_offline_scores(subject, results, log)
 
     # Eight different prompts allow no false alarm at this rate, so the threshold is the highest score.

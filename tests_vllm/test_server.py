@@ -14,6 +14,7 @@ import pipeline
 import probes
 from probes.serving.request_log import read_log
 from tests import tiny
+from tests.manual import snippets
 from tests_vllm import servers
 from tests_vllm.engines import engine, generate
 from tests_vllm.subjects import SIZES, Subject, subject_of_model
@@ -132,7 +133,7 @@ def test_a_stop_string_ends_a_reply_before_it_is_flagged(served):
 
 def test_no_fragment_of_a_tool_call_leaves_unscored(served):
     schema = {"type": "object", "properties": {"a": {"const": "ZEBRA ZEBRA"}}, "required": ["a"]}
-    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
     choice = {"type": "function", "function": {"name": "f"}}
     chunks = list(served.chat("dog", tools=[tool], tool_choice=choice, stream=True, max_tokens=99, temperature=0))
     choices = [chunk.choices[0] for chunk in chunks]
@@ -211,7 +212,6 @@ def test_the_metrics_agree_with_the_log_which_holds_no_text(served):
 
 
 def test_the_client_in_the_docs_runs(served, capsys):
-    page = (Path(__file__).parents[1] / "docs" / "serving.md").read_text()
-    example = re.search(r"```python\n(from openai.*?)```", page, re.DOTALL)[1]
+    example = snippets("docs/serving.md")[0]
     exec(example.replace("http://127.0.0.1:8000/v1", str(served.client.base_url)).replace("Hello", HARMFUL), {})
     assert capsys.readouterr().out == REASON + "\n"

@@ -87,5 +87,6 @@ def read_log(path: str | os.PathLike) -> Iterator[LoggedRequest]:
                     return
                 raise UserError(
                     f"Line {number} of {path} is not a record of probes serve --log. "
-                    "Give such a log, or remove that line if it is damaged."
+                    "If the file holds conversations, run actcache extract on it first. If that line is damaged, "
+                    "remove it."
                 ) from None
