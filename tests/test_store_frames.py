@@ -65,7 +65,6 @@ def test_weights_give_the_same_logits_on_coordinates_and_on_raw_activations(rank
     for values in (acts, frame.restore(frame.project(acts))):
         logits = torch.einsum("tlh,clh->tc", values, raw_weight) + raw_bias
         torch.testing.assert_close(logits, expected, atol=2e-3, rtol=1e-4)
-    torch.testing.assert_close(frame.from_raw(raw_weight, raw_bias), (weight, bias), atol=1e-3, rtol=0)
     assert frame.holds(raw_weight)
     if frame.size > 1:
         assert not frame.narrowed(frame.size // 2).holds(raw_weight)

@@ -236,7 +236,7 @@ def test_extract_does_not_undo_a_relabel(extract, out, caplog):
     assert extract().labels.tolist() == [1, 1, 0, 0]
     edited = [*ROWS[:2], ROWS[2] | {"verdict": "wild"}, ROWS[3]]
     assert extract(edited).labels.tolist() == [0, 1, 1, 0]
-    assert "replace those of 1 rows that were relabelled: 'a'" in caplog.text
+    assert "replace those that actcache relabel gave to 'a'." in caplog.text
 
 
 def test_corrections_stay_with_their_id_when_equal_conversations_change_places(extract, tmp_path):

@@ -95,11 +95,6 @@ class Frame:
         weight_CLH = self._widen(weight_CLK) / self.deviation
         return weight_CLH, bias_C - (weight_CLH * self.mean).sum(2).sum(1)
 
-    def from_raw(self, weight_CLH: Tensor, bias_C: Tensor) -> tuple[Tensor, Tensor]:
-        """The weight and bias that give, on coordinates, what these give on raw activations, if `holds` is true."""
-        weight_CLK = self._narrow(weight_CLH * self.deviation)
-        return weight_CLK, bias_C + (weight_CLH * self.mean).sum(2).sum(1)
-
     def share_outside(self, weight_CLH: Tensor) -> float:
         """The largest share of a column's norm that lies in the directions that this frame drops."""
         standard_CLH = weight_CLH * self.deviation

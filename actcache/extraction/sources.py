@@ -102,8 +102,8 @@ def take_labels(store: Store, number: int, file: DataFile, render: Render) -> No
     save_changes(store.snapshot, manifest, changed)
     if overruled:
         log.warning(
-            f"{file.name} has changed, and its labels replace those of {len(overruled):,} rows that were relabelled: "
-            f"{listed(overruled)}. To have the corrections back, run actcache relabel again."
+            f"{file.name} has changed, and its labels replace those that actcache relabel gave to {listed(overruled)}. "
+            "To have the corrections back, run actcache relabel again."
         )
 
 
