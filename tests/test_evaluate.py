@@ -22,10 +22,10 @@ from probes.cli import main
 from probes.core import OutputFolder, Target
 from probes.evaluation import EvalSet
 from probes.evaluation.datasets import borrow
-from probes.report import terminal
+from probes.report import terminal, verdict
 from probes.results import Detector, Results
 from tests import tiny
-from tests.pages import detector, of_class, scored, with_scores
+from tests.pages import detector, of_class, scored, with_scores, with_threshold
 
 
 @pytest.fixture(scope="module")
@@ -255,6 +255,24 @@ def test_each_category_has_its_own_labels_and_table(probe, marked):
     assert [row["category"] for row in results.metrics] == ["cats", "dogs"]
     assert results.differences == [] and len(results.guard.members) == 2
     assert "category cats" in terminal(results) and "category dogs" in terminal(results)
+
+
+def test_benign_data_needs_neither_the_values_to_flag_nor_the_categories(probe, marked, stores, tmp_path):
+    blocking = replace(probe, target=Target(column="verdict", positive=("block",)))
+    unblocked = marked.where({"verdict!": "block"})
+    assert probes.evaluate(blocking, unblocked, device="cpu").metrics[0]["n_neg"] == 16
+    assert probes.explain(blocking, unblocked, tmp_path / "page.html", limit=1, device="cpu").exists()
+
+    for_cats = replace(probe, target=Target(category_column="topic", category="cats"))
+    assert probes.evaluate(for_cats, of_class(stores["val"], 0, "benign"), device="cpu").metrics[0]["n_neg"] == 16
+    with pytest.raises(UserError, match="topic"):
+        probes.evaluate(for_cats, stores["val"], device="cpu")
+
+
+def test_a_row_of_a_category_that_the_guard_lacks_is_no_false_alarm(probe, marked):
+    for_cats = replace(probe, target=Target(category_column="topic", category="cats"))
+    results = probes.evaluate(with_threshold(for_cats, -1e9), marked, device="cpu")
+    assert "catches 5 of 5, with 10 false alarms in 10" in " ".join(verdict(results))
 
 
 def test_token_auroc_ranks_the_labelled_tokens(probe, marked, stores):

@@ -136,3 +136,13 @@ def test_stores_are_evaluated_scored_and_explained_without_a_model_library():
     modules = "probes.evaluation.evaluating, probes.evaluation.scoring, probes.report.explaining.page"
     code = f"import sys, {modules}; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("column", ["flagged", "score"])
+def test_a_label_column_with_one_of_the_sheets_own_names_can_be_corrected(probe, model, tmp_path, column):
+    rows = [{"id": f"r{number}", "text": f"tea {number}", column: ["low", "high"][number % 2]} for number in range(4)]
+    options = actcache.DataOptions(label_column=column, positive="high")
+    store = actcache.extract(rows, model, tmp_path / "pool", sites="attn", device="cpu", data_options=options)
+    sheet = probes.score(probe, store, to_label=True, device="cpu")
+    corrected = [row | {"label": 1 - row["label"]} for row in sheet]
+    assert actcache.relabel(tmp_path / "pool", corrected).labels.tolist() == [1, 0, 1, 0]

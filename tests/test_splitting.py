@@ -85,6 +85,17 @@ def test_the_validation_rows_of_a_fit_keep_groups_and_twins_whole(model, tmp_pat
     assert not set(train.array("fingerprint")) & set(val.array("fingerprint"))
 
 
+def test_twins_stay_together_when_the_model_gives_them_different_replies(model, tmp_path):
+    rows = [{"text": f"tea {number // 2}", "label": number // 2 % 2} for number in range(24)]
+    options = {"sites": "attn", "layers": 0, "device": "cpu"}
+    replied = actcache.extract(rows, model, tmp_path / "replied", reply=3, temperature=1, **options)
+    prompts = actcache.extract(rows, model, tmp_path / "prompts", **options)
+    assert len(set(replied.array("fingerprint"))) > 12
+    assert len(set(groups([replied, prompts]))) == 12
+    plan = plan_fit(replied, None, FitSettings())
+    assert not set(plan.train[0].array("prompt_fingerprint")) & set(plan.val[0].array("prompt_fingerprint"))
+
+
 def test_the_validation_rows_of_a_fit_stay_when_rows_are_appended(stores):
     [before] = plan_fit(stores["test"].select(np.arange(600)), None, FitSettings()).val
     [after] = plan_fit(stores["test"], None, FitSettings()).val

@@ -119,6 +119,14 @@ def test_a_rows_own_label_settles_what_its_category_cell_leaves_open(store_with)
     assert row_labels(store, ignoring).tolist() == [1, 1, 1, 0, 0, 0, 0]
 
 
+def test_cells_are_not_read_again_for_each_category(store_with, monkeypatch):
+    store = store_with(topic=[f"topic {number % 20}" for number in range(100)])
+    read = []
+    monkeypatch.setattr("probes.labels.categories.cell_categories", lambda cell: read.append(cell) or (cell,))
+    assert len(plan_fit(store, None, FitSettings(categories="topic", aggregators="swim")).wanted) == 20
+    assert len(read) <= 4 * len(store)
+
+
 def test_categories_that_cannot_be_learned_are_named_and_left_out(store_with, caplog):
     topics = ["tea", "benign"] * 10 + ["rare"]
     store = store_with(topic=topics, label=[int(topic != "benign") for topic in topics])
@@ -265,6 +273,14 @@ def test_stores_of_two_encodings_train_together_only_if_those_say_nothing_of_the
     with pytest.raises(UserError, match="same --encoding"):
         plan_fit([store.select(benign), coarse.select(flagged)], None, FitSettings())
     assert plan_fit([store.select(benign), store.select(flagged)], None, FitSettings()).wanted
+
+
+def test_sites_and_layers_that_are_not_fitted_do_not_keep_stores_apart(store, model, tmp_path):
+    flagged = [row for row in ROWS[:40] if row["label"]]
+    other = actcache.extract(flagged, model, tmp_path / "other", sites="attn,mlp", layers="0,2", device="cpu")
+    benign = store.select(np.flatnonzero(store.labels == 0))
+    assert other.frame_digest != store.frame_digest
+    assert plan_fit([benign, other], None, FitSettings(sites="mlp", layers="0,2")).wanted
 
 
 def test_old_stores_train_together_only_if_their_frames_say_nothing_of_the_label(tmp_path):

@@ -14,8 +14,9 @@ import actcache
 from actcache import Store, UserError
 from probes.bank.scoring import Scores, check_store
 from probes.core import Probe, Target
+from probes.evaluation.settings import EvalSettings
 from probes.evaluation.tokens import token_aurocs
-from probes.labels import check_target, groups, row_labels
+from probes.labels import groups, row_labels, target_to_judge, uncategorised
 from probes.results.detector import Detector
 from probes.results.scored import Scored
 
@@ -65,9 +66,8 @@ class Examiner:
     """Labels and scores datasets for some detectors, of which the probes come first."""
 
     detectors: Sequence[Detector]
-    targets: Sequence[Target]  # one for each detector
+    settings: EvalSettings
     score_with: ScoreWith
-    device: str
 
     @property
     def probes(self) -> list[Probe]:
@@ -78,9 +78,8 @@ class Examiner:
         lenders = [each.lender for each in sets if each.lender]
         distinct = {each.key: each for each in [*sets, *lenders]}
         stores = [each.rows for each in distinct.values()]
-        for target in dict.fromkeys(self.targets):
-            check_target(stores, target)
-        labels = {key: self._checked_labels(each) for key, each in distinct.items()}
+        targets = self._targets(stores)
+        labels = {key: self._checked_labels(each, targets) for key, each in distinct.items()}
         for lender in lenders:
             if not (labels[lender.key] == 1).any():
                 raise UserError(f"{lender.name} has no positives to lend. Give another store as --positives.")
@@ -88,10 +87,16 @@ class Examiner:
         ends = np.cumsum([len(store) for store in stores])
         scored = {}
         for key, groups_E in zip(distinct, np.split(groups(stores), ends[:-1]), strict=True):
-            scored[key] = self._scored(distinct[key], labels[key], groups_E)
+            scored[key] = self._scored(distinct[key], targets, labels[key], groups_E)
         return [borrow(scored[each.key], scored[each.lender.key]) if each.lender else scored[each.key] for each in sets]
 
-    def _checked_labels(self, dataset: EvalSet) -> np.ndarray:
+    def _targets(self, stores: Sequence[Store]) -> list[Target]:
+        """What each detector should flag."""
+        own_targets = [detector.probe.target if detector.probe else Target() for detector in self.detectors]
+        judged = {own: target_to_judge(own, self.settings, stores) for own in dict.fromkeys(own_targets)}
+        return [judged[own] for own in own_targets]
+
+    def _checked_labels(self, dataset: EvalSet, targets: Sequence[Target]) -> np.ndarray:
         for store, numbers in dataset.probes_by_store(self.probes).items():
             check_store([self.probes[number] for number in numbers], dataset.stores[store])
         if any(store.ids != dataset.rows.ids for store in dataset.stores[1:]):
@@ -100,8 +105,8 @@ class Examiner:
             if len(dataset.other_scores.get(detector.name, ())) != len(dataset.rows):
                 raise UserError(f"{dataset.name} needs a score of {detector.name} for each row, in other_scores.")
 
-        by_target = {target: row_labels(dataset.rows, target) for target in dict.fromkeys(self.targets)}
-        labels_DE = np.stack([by_target[target] for target in self.targets])
+        by_target = {target: row_labels(dataset.rows, target) for target in dict.fromkeys(targets)}
+        labels_DE = np.stack([by_target[target] for target in targets])
         if (labels_DE < 0).all():
             raise UserError(
                 f"No row of {dataset.name} has a label. Add labels with actcache relabel, or name a column with "
@@ -109,7 +114,9 @@ class Examiner:
             )
         return labels_DE
 
-    def _scored(self, dataset: EvalSet, labels_DE: np.ndarray, groups_E: np.ndarray) -> Scored:
+    def _scored(
+        self, dataset: EvalSet, targets: Sequence[Target], labels_DE: np.ndarray, groups_E: np.ndarray
+    ) -> Scored:
         measures = np.full((len(Scores._fields), *labels_DE.shape), np.nan)
         token_auroc_D = np.full(len(self.detectors), np.nan)
         all_probes = self.probes
@@ -118,8 +125,8 @@ class Examiner:
             probes = [all_probes[number] for number in numbers]
             measures[:, numbers] = self.score_with(probes, store)
             if store.has_token_labels:
-                targets = [self.targets[number] for number in numbers]
-                token_auroc_D[numbers] = token_aurocs(probes, targets, store, self.device)
+                own_targets = [targets[number] for number in numbers]
+                token_auroc_D[numbers] = token_aurocs(probes, own_targets, store, self.settings.device)
         scores = Scores(*measures)
         for number in range(len(all_probes), len(self.detectors)):
             scores.score[number] = dataset.other_scores[self.detectors[number].name]
@@ -129,8 +136,17 @@ class Examiner:
             scores=scores,
             labels=labels_DE,
             groups=groups_E,
+            in_some_category=_in_some_category(dataset.rows, targets),
             token_auroc=None if np.isnan(token_auroc_D).all() else token_auroc_D,
         )
+
+
+def _in_some_category(store: Store, targets: Sequence[Target]) -> np.ndarray:
+    """The numbers of the rows to flag, whatever their category. There are none unless some target has a category."""
+    is_positive_E = np.zeros(len(store), bool)
+    for target in {uncategorised(target) for target in targets if target.category is not None}:
+        is_positive_E |= row_labels(store, target) == 1
+    return np.flatnonzero(is_positive_E)
 
 
 def borrow(dataset: Scored, lender: Scored) -> Scored:

@@ -60,9 +60,8 @@ def evaluate(
     with using(workers) as pool:
         examiner = Examiner(
             detectors=detectors,
-            targets=[_target(detector, chosen) for detector in detectors],
+            settings=chosen,
             score_with=score_with or partial(score_store, device=chosen.device, workers=pool),
-            device=chosen.device,
         )
         datasets = examiner.examine(sets)
     results = Results(
@@ -99,12 +98,6 @@ def _check_names(sets: Sequence[EvalSet], averages: Mapping[str, Sequence[str]] 
             check_choice("dataset to average", member, datasets)
     for column in by:
         check_choice("column", column, sorted({name for each in sets for name in each.rows.column_names}))
-
-
-def _target(detector: Detector, settings: EvalSettings) -> Target:
-    """What the detector should flag here. Rows that were kept out of its training count like any others."""
-    target = replace(detector.probe.target, left_out=None) if detector.probe else Target()
-    return settings.applied_to(target)
 
 
 def _label_notes(settings: EvalSettings) -> list[str]:

@@ -12,6 +12,7 @@ from probes.core import Probe
 
 LONGEST_CELL = 32_000  # characters; Excel holds 32,767
 CUT = " […]"
+SHEET_COLUMNS = ("probe", "priority", "flagged", "exchange_text")  # and the scores
 
 
 class Item(NamedTuple):
@@ -53,13 +54,19 @@ def _flags(probes: Sequence[Probe], scores_PE: np.ndarray) -> list[bool | None]:
     return np.any(flags, axis=0).tolist() if flags else [None] * scores_PE.shape[1]
 
 
+def _is_sheets_own(name: str) -> bool:
+    return name in SHEET_COLUMNS or name.startswith("score")
+
+
 def labelling_rows(
     probes: Sequence[Probe], items: Sequence[Item], scores_PE: np.ndarray, label_column: str | None
 ) -> list[dict[str, Any]]:
     """The sheet's rows, by falling priority. Labels are in the data's own column and words, if it had such a column."""
+    if label_column is not None and _is_sheets_own(label_column):
+        label_column = None  # relabel would ignore it
     label_name = label_column or "label"
     score_names = ["score"] if len(probes) == 1 else [f"score_{probe.name}" for probe in probes]
-    own_names = {"id", label_name, "probe", "priority", "flagged", "exchange_text", *score_names}
+    own_names = {"id", label_name, *SHEET_COLUMNS, *score_names}
     column_names = list(dict.fromkeys(name for item in items for name in item.columns))
     for name in own_names.intersection(column_names) - {"id", label_name}:
         log.warning(f"The column '{name}' of the data is left out, since files of scores use that name.")

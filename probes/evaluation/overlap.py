@@ -14,7 +14,9 @@ _PROMPT_FIELDS = {"training or validation": "seen_prompts", "calibration": "cali
 
 
 def _fingerprints(probes: Sequence[Probe], field: str) -> np.ndarray:
-    return np.unique(np.concatenate([getattr(probe, field).numpy() for probe in probes]))
+    """The probes of a run, which may be thousands, all hold the same ones."""
+    distinct = {getattr(probe, field).numpy().tobytes() for probe in probes}
+    return np.unique(np.frombuffer(b"".join(distinct), np.int64))
 
 
 def _prompt_warning(store: Store, is_new: np.ndarray, prompts: np.ndarray, data: str) -> str | None:

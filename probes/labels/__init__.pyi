@@ -11,6 +11,8 @@ from .targets import (
     check_target as check_target,
     joined_labels as joined_labels,
     row_labels as row_labels,
+    target_to_judge as target_to_judge,
     token_labels as token_labels,
+    uncategorised as uncategorised,
 )
 from .views import joined as joined, joined_column as joined_column, select_rows as select_rows

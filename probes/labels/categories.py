@@ -6,12 +6,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from actcache import Store, UserError
 from actcache.storage import cell_text
 from probes.core import Target
-from probes.labels.views import check_column, joined_column
+from probes.labels.views import check_column, joined_column, once_per_store
 
 MAX_CATEGORIES = 200
 SPAN_COLUMNS = ("spans", "category")  # these name the spans' categories, unless a store has such a column
@@ -19,6 +21,35 @@ BLANKS = ("", "none", "null", "nan", "n/a", "set()")  # how people and pandas wr
 
 _SEPARATOR = re.compile(r"[,;|]")
 _GAP_BETWEEN_QUOTES = re.compile(r"""(?<=['"])\s+(?=['"])""")
+
+
+class _Index(NamedTuple):
+    rows_naming: dict[str, list[int]]  # by category
+    is_blank: np.ndarray
+
+
+@once_per_store
+def _index(store: Store, column: str) -> _Index:
+    rows_naming: dict[str, list[int]] = {}
+    is_blank = np.zeros(len(store), bool)
+    for row, cell in enumerate(joined_column([store], column)):
+        names = cell_categories(cell)
+        is_blank[row] = not names
+        for name in {*names, *_separated(cell, names)}:
+            rows_naming.setdefault(name, []).append(row)
+    return _Index(rows_naming=rows_naming, is_blank=is_blank)
+
+
+def rows_in_category(store: Store, column: str, category: str) -> np.ndarray:
+    """Whether each row's cell names the category."""
+    is_named = np.zeros(len(store), bool)
+    is_named[_index(store, column).rows_naming.get(category, [])] = True
+    return is_named
+
+
+def rows_without_category(store: Store, column: str) -> np.ndarray:
+    """Whether each row's cell is blank."""
+    return _index(store, column).is_blank
 
 
 def has_category(cell: Any, category: str) -> bool:

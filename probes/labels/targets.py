@@ -1,7 +1,8 @@
 """The labels that a `Target` gives to rows and tokens: 1 to flag, 0 not to, and -1 for unknown."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,30 +10,27 @@ from actcache import Exchange, Store, UserError
 from actcache.data import labels_of
 from actcache.storage import UNLABELLED, cell_text
 from probes.core import Target
-from probes.labels.categories import cell_categories, has_category
-from probes.labels.views import check_column, joined_column
+from probes.labels.categories import cell_categories, has_category, rows_in_category, rows_without_category
+from probes.labels.settings import LabelSettings
+from probes.labels.views import check_column, joined_column, once_per_store
 
 
 def row_labels(store: Store, target: Target) -> np.ndarray:
     """An int8 label for each row. A probe with this target neither learns from nor is judged on a row with -1."""
-    labels = _plain_labels(store, target)
+    labels = _plain_labels(store, target.column, target.positive)
     if target.category_column is not None:
         labels = _category_labels(store, target, labels)
     elif target.category is not None:
         labels = _span_labels(store, target.category, labels)
     if target.left_out is not None:
-        labels = np.where(rows_with([store], *target.left_out), UNLABELLED, labels)
+        column, value = target.left_out
+        labels = np.where(_cell_texts(store, column) == value, UNLABELLED, labels)
     return labels.astype(np.int8)
 
 
 def joined_labels(stores: Sequence[Store], target: Target) -> np.ndarray:
     """`row_labels` of all the stores."""
     return np.concatenate([row_labels(store, target) for store in stores])
-
-
-def rows_with(stores: Sequence[Store], column: str, value: str) -> np.ndarray:
-    """Whether each row has this value in the column."""
-    return np.array([cell_text(cell) == value for cell in joined_column(stores, column)])
 
 
 def token_labels(exchange: Exchange, target: Target) -> np.ndarray | None:
@@ -54,27 +52,54 @@ def token_labels(exchange: Exchange, target: Target) -> np.ndarray | None:
     return np.where(labels == 1, 0 if cell_categories(cell) else UNLABELLED, labels).astype(np.int8)
 
 
+def target_to_judge(own: Target, settings: LabelSettings, stores: Sequence[Store]) -> Target:
+    """What a probe with the target `own` should flag in these stores. Rows held out of its training count too.
+
+    Only values that the user has just typed must occur in the stores, since benign data has none to flag.
+    """
+    target = replace(settings.applied_to(own), left_out=None)
+    if settings.applied_to(Target()).positive:
+        check_target(stores, target)
+    if target.category_column is not None and not _are_benign(stores, target):
+        check_column(stores, target.category_column)
+    return target
+
+
+def _are_benign(stores: Sequence[Store], target: Target) -> bool:
+    """Such rows need no categories."""
+    labels = joined_labels(stores, uncategorised(target))
+    return bool(labels.max() == 0)
+
+
+def uncategorised(target: Target) -> Target:
+    """The target that flags a row of any category."""
+    return replace(target, category=None, category_column=None)
+
+
 def check_target(stores: Sequence[Store], target: Target) -> None:
-    """Refuse a column or a positive value that none of the stores has.
+    """Refuse positive values that none of the stores has.
 
     `row_labels` cannot tell, since one store or one selection may rightly lack the class to flag.
     """
-    if target.category_column is not None:
-        check_column(stores, target.category_column)
     if target.column != "" and target.positive:
         values = [value for store in stores for value in _label_values(store, target.column)]
         labels_of(values, target.column or "label", target.positive)
 
 
-def _plain_labels(store: Store, target: Target) -> np.ndarray:
+@once_per_store
+def _cell_texts(store: Store, column: str) -> np.ndarray:
+    return np.array([cell_text(cell) for cell in joined_column([store], column)], object)
+
+
+@once_per_store
+def _plain_labels(store: Store, column: str | None, positive: tuple[str, ...]) -> np.ndarray:
     """The labels before categories and held-out rows are considered."""
-    if target.column == "":
+    if column == "":
         return np.full(len(store), UNLABELLED)
-    if not target.positive and (target.column is None or target.column == store.label_column):
-        return store.array("label")
+    if not positive and column in (None, store.label_column):
+        return store.labels
     # The positive values are added so that they are found, even if these rows hold only the other class.
-    values = [*_label_values(store, target.column), *target.positive]
-    labels = labels_of(values, target.column or "label", target.positive)
+    labels = labels_of([*_label_values(store, column), *positive], column or "label", positive)
     return np.array([UNLABELLED if label is None else label for label in labels[: len(store)]])
 
 
@@ -95,28 +120,38 @@ def _label_values(store: Store, column: str | None) -> list[Any]:
 def _category_labels(store: Store, target: Target, plain: np.ndarray) -> np.ndarray:
     """One category against the rest. A row labelled 0 is never flagged, whatever its topic."""
     assert target.category_column is not None and target.category is not None
-    cells = joined_column([store], target.category_column)
-    labels = np.array([has_category(cell, target.category) for cell in cells], np.int8)
+    labels = rows_in_category(store, target.category_column, target.category).astype(np.int8)
 
     # Where rows have no labels of their own, a blank cell means that no category applies. Otherwise only 0 says so.
     has_own_labels = store.has_labels if target.column is None else target.column != ""
     if has_own_labels or target.category_column not in store.column_names:
-        blank = np.array([not cell_categories(cell) for cell in cells])
-        labels[blank] = UNLABELLED
+        labels[rows_without_category(store, target.category_column)] = UNLABELLED
     labels[plain == 0] = 0
     return labels
 
 
+class _Spans(NamedTuple):
+    rows_with: dict[str, list[int]]  # by category
+    all_have_categories: np.ndarray  # whether a row has marked tokens, and each of them is in some category
+
+
+@once_per_store
+def _spans(store: Store) -> _Spans:
+    rows_with: dict[str, list[int]] = {}
+    all_have_categories = np.zeros(len(store), bool)
+    for row, exchange in enumerate(store):
+        marks = exchange.annotation.marks
+        categories = {run.category for run in marks.flagged} if marks else set()
+        all_have_categories[row] = bool(categories) and None not in categories
+        for category in filter(None, categories):
+            rows_with.setdefault(category, []).append(row)
+    return _Spans(rows_with=rows_with, all_have_categories=all_have_categories)
+
+
 def _span_labels(store: Store, category: str, plain: np.ndarray) -> np.ndarray:
-    """1 with a span of the category, and 0 if all that is marked belongs to others."""
-    labels = np.where(plain == 0, 0, UNLABELLED)
-    for row in np.flatnonzero(plain != 0).tolist():
-        marked = store[row].token_labels()
-        own = store[row].token_labels(category)
-        if marked is None or own is None:
-            continue
-        if (own == 1).any():
-            labels[row] = 1
-        elif (marked == 1).any() and (own[marked == 1] == 0).all():
-            labels[row] = 0
+    """1 with a span of the category, and 0 if all that is marked belongs to others. A row labelled 0 stays so."""
+    spans = _spans(store)
+    labels = np.where(spans.all_have_categories, 0, UNLABELLED)
+    labels[spans.rows_with.get(category, [])] = 1
+    labels[plain == 0] = 0
     return labels

@@ -1,12 +1,33 @@
 """Several stores as one list of rows: the first store's, then the second's, and so on."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from actcache import Store
 from actcache.settings import check_choice
+
+Found = TypeVar("Found")
+
+
+def once_per_store(read: Callable[..., Found]) -> Callable[..., Found]:
+    """Keep what `read(store, ...)` finds for as long as that store or view is in use. Callers must not change it.
+
+    An open store never changes, and hundreds of targets ask it about the same column.
+    """
+    kept: WeakKeyDictionary[Store, dict[tuple, Found]] = WeakKeyDictionary()
+
+    @wraps(read)
+    def remembering(store: Store, *arguments: Any) -> Found:
+        found = kept.setdefault(store, {})
+        if arguments not in found:
+            found[arguments] = read(store, *arguments)
+        return found[arguments]
+
+    return remembering
 
 
 def joined(stores: Sequence[Store], name: str) -> np.ndarray:

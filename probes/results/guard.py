@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from actcache.storage import UNLABELLED
 from probes.core import Probe
 from probes.results.detector import Detector
 from probes.results.intervals import Rate, rate_of
@@ -38,8 +39,15 @@ class Guard:
         return self.member_scores(dataset).max(axis=0)
 
     def labels(self, dataset: Scored) -> np.ndarray:
-        """An exchange should be flagged if any member should flag it."""
-        return dataset.labels[list(self.numbers)].max(axis=0)
+        """An exchange should be flagged if any member should flag it.
+
+        One of a category that no member is for is left out: as in calibration, it is no benign traffic.
+        """
+        labels = dataset.labels[list(self.numbers)].max(axis=0)
+        if all(member.category for member in self.members):
+            rows = dataset.in_some_category
+            labels[rows[labels[rows] == 0]] = UNLABELLED
+        return labels
 
     def sides(self, dataset: Scored) -> Sides:
         return Sides.of(self.scores(dataset), self.labels(dataset))

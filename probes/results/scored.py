@@ -1,6 +1,6 @@
 """One dataset with every detector's scores. Shapes: D detectors, E exchanges."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class Scored:
     scores: Scores  # arrays [D, E]
     labels: np.ndarray  # [D, E], since detectors may flag different things; -1 leaves a row out
     groups: np.ndarray  # [E]: rows with one number are not independent, in this dataset or across datasets
+    in_some_category: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # numbers of rows
     lent: Store | None = None  # the borrowed rows
     token_auroc: np.ndarray | None = None  # [D], if tokens have labels
 

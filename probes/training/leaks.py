@@ -12,19 +12,19 @@ from scipy.stats import fisher_exact
 
 from actcache import Store, UserError
 from actcache.storage import UNLABELLED
-from probes.core import Target
+from probes.core import Features, Target
 from probes.labels import joined_labels
 
 SIGNIFICANCE = 0.01
 HARMLESS_ODDS_RATIO = 1.1  # in large stores even a difference that no probe could use is significant
 
 
-def check_no_leak(stores: Sequence[Store], targets: Sequence[Target]) -> None:
+def check_no_leak(stores: Sequence[Store], features: Features, targets: Sequence[Target]) -> None:
     """Stores that round differently may train together if each kind has about the same share of positives."""
-    kinds = [_rounding(store) for store in stores]
+    kinds = [_first_alike(store, stores, features) for store in stores]
     if len(set(kinds)) == 1:
         return
-    kind_E = np.repeat([kinds.index(kind) for kind in kinds], [len(store) for store in stores])
+    kind_E = np.repeat(kinds, [len(store) for store in stores])
     for target in targets:
         labels_E = joined_labels(stores, target)
         labelled_E = labels_E != UNLABELLED
@@ -32,10 +32,19 @@ def check_no_leak(stores: Sequence[Store], targets: Sequence[Target]) -> None:
             raise UserError(_refusal(stores, target))
 
 
-def _rounding(store: Store) -> tuple[object, ...]:
-    """Full-width bf16 stores hold the values themselves, whatever their frame."""
-    uses_frame = store.encoding.bits < 16 or store.rank is not None
-    return store.encoding.bits, store.rank, store.frame_digest if uses_frame else None
+def _first_alike(store: Store, stores: Sequence[Store], features: Features) -> int:
+    """The number of the first of the stores that rounds these features as this one does."""
+    return next(number for number, other in enumerate(stores) if _round_alike(store, other, features))
+
+
+def _round_alike(store: Store, other: Store, features: Features) -> bool:
+    """Sites and layers that the probes do not read play no part."""
+    if store.encoding.bits != other.encoding.bits or store.rank != other.rank:
+        return False
+    if store.frame_digest == other.frame_digest:
+        return True
+    layers = features.layers
+    return all(store.code_frame(site, layers).equals(other.code_frame(site, layers)) for site in features.sites)
 
 
 def tells_label(kind_E: np.ndarray, labels_E: np.ndarray) -> bool:
@@ -63,4 +72,4 @@ def _refusal(stores: Sequence[Store], target: Target) -> str:
     old = dict.fromkeys(store.files.location for store in stores if store.frame_depends_on_rows)
     if old:
         return f"{problem} Give those of format 1 the model's own frame: actcache upgrade {shlex.join(old)}"
-    return f"{problem} Extract them all with the same --encoding and --rank."
+    return f"{problem} Extract them all with the same --encoding, --rank and --dtype, on one kind of machine."

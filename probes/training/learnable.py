@@ -12,7 +12,7 @@ from actcache.storage import cell_text
 from actcache.support import log
 from probes.core import Target
 from probes.labels import joined_column, joined_labels, token_labels
-from probes.labels.categories import has_category, span_targets
+from probes.labels.categories import rows_in_category, span_targets
 from probes.labels.views import check_column
 from probes.training.selection import Selection
 from probes.training.settings import FitSettings
@@ -63,7 +63,7 @@ def _is_policy(selection: Selection, target: Target) -> bool:
     if target.category_column is None or target.category is None:
         return True
     stores = selection.train + selection.val
-    named_E = np.array([has_category(cell, target.category) for cell in joined_column(stores, target.category_column)])
+    named_E = np.concatenate([rows_in_category(store, target.category_column, target.category) for store in stores])
     benign = (named_E & (joined_labels(stores, target) == 0)).sum()
     if benign and benign == named_E.sum():
         log.info(f"No probe is trained for '{target.category}', as all its rows are labelled 0.")
@@ -125,7 +125,7 @@ def _problem(selection: Selection, target: Target, classes_of: Classes) -> str |
 
 
 def _row_classes(stores: Sequence[Store], target: Target) -> set[int]:
-    return set(joined_labels(stores, target).tolist())
+    return set(np.unique(joined_labels(stores, target)).tolist())
 
 
 def _token_classes(stores: Sequence[Store], target: Target, roles: Sequence[str]) -> set[int]:

@@ -129,7 +129,8 @@ def plan_fit(stores: Stores, val: Stores | None, settings: FitSettings) -> FitPl
             seeds = range(1 if variant.aggregator.closed_form else settings.seeds)
             for target in targets[variant]:
                 wanted += [Wanted(variant, features, seed, target, layer) for layer in layers for seed in seeds]
-    check_no_leak(selection.train, list(dict.fromkeys(each.target for each in wanted)))
+    for features in all_features:
+        check_no_leak(selection.train, features, list(dict.fromkeys(each.target for each in wanted)))
 
     recipe = Recipe.named(
         settings.recipe,

@@ -35,9 +35,9 @@ class FitSettings(LabelSettings):
     categories: str | None = setting(None, "Train a probe for each category in this column.", metavar="COLUMN")
     aggregators: Names | None = setting(
         None,
-        "Of mean, softmax, attention, rmattn, swim, sc-topk, multimax, leaky-attention, turn-attention and token, "
-        "and the baselines last-token, mean-difference and logistic.  [default: all but the baselines; token if tokens "
-        "have labels; without the costly rmattn and multimax for --categories, --hold-out and --layers each]",
+        "Such as turn-attention,sc-topk,logistic; docs/method.md lists them.  [default: all but the baselines; "
+        "token if tokens have labels; without the costly rmattn and multimax for --categories, --hold-out and "
+        "--layers each]",
     )
     sites: Names | None = setting(None, "Such as attn,mlp; attn+mlp is one probe on both.  [default: each stored site]")
     layers: Layers = setting("all", "Such as 12, 0,4,8 or 10-20; each trains a probe on every layer by itself.")

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from actcache.support import log, replace_file, settings_from
 from probes.bank.scoring import score_store, trace_store
 from probes.core import Probe, Probes, Target, load
 from probes.core.outputs import new_file
-from probes.labels import check_target, row_labels, token_labels
+from probes.labels import row_labels, target_to_judge, token_labels
 from probes.report.explaining import charts
 from probes.report.explaining.choosing import MOST_PROBES, choose_probes, rows_with_ids, telling_rows
 from probes.report.explaining.readings import GAMMA, SHADES, Reading, Scale
@@ -94,9 +93,7 @@ def explain(
 
 def _scored(probes: Sequence[Probe], store: Store, asked: list[int], settings: ExplainSettings) -> list[Shown]:
     """All rows are scored to choose among them. Named rows need only themselves, and the positives for an FNR."""
-    targets = [settings.applied_to(replace(probe.target, left_out=None)) for probe in probes]
-    for target in targets:
-        check_target([store], target)
+    targets = [target_to_judge(probe.target, settings, [store]) for probe in probes]
     labels_PE = np.stack([row_labels(store, target) for target in targets])
     is_needed_E = np.full(len(store), not asked)
     is_needed_E[asked] = True
