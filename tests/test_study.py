@@ -14,8 +14,9 @@ import pipeline
 import probes
 from actcache.extraction import recorder
 from pipeline.cli import main
-from pipeline.study import scores, training
+from pipeline.study import comparison, scores, training
 from probes.core import Probe
+from probes.report.text import markdown
 from tests import tiny
 from tests.manual import REPOSITORY
 from tests.studies import StudyFolder
@@ -25,12 +26,33 @@ FORMAT_1 = REPOSITORY / "tests/fixtures/format-1"
 NAME_IN_FORMAT_1 = "test-attn-35c84ae95a8810b2.zarr"  # as a study of version 0.1.0 names negatives.zarr
 
 
+def leave_out_presentation(monkeypatch):
+    """Pages and figures take seconds. One test has the figures and report.md."""
+    monkeypatch.setattr("probes.evaluation.evaluating.report_files", lambda results: {})
+    monkeypatch.setattr("probes.evaluation.evaluating.markdown", lambda results: "")
+    monkeypatch.setattr("pipeline.study.reporting.metric_figure", lambda comparison, metric: b"")
+
+
 @pytest.fixture
 def study(model, tmp_path, monkeypatch):
-    """Pages and figures are left out, since they take seconds. One test has the figures."""
-    monkeypatch.setattr("probes.evaluation.evaluating.report_files", lambda results: {})
-    monkeypatch.setattr("pipeline.study.comparison.grouped_bars", lambda *args, **kwargs: b"")
+    leave_out_presentation(monkeypatch)
     return StudyFolder(tmp_path, model)
+
+
+@pytest.fixture(scope="module")
+def first_run(model, tmp_path_factory):
+    study = StudyFolder(tmp_path_factory.mktemp("study"), model)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        leave_out_presentation(monkeypatch)
+        pipeline.run(study.write("[experiments.a]"), study.out, device="cpu")
+    return study.out
+
+
+@pytest.fixture
+def begun(study, first_run):
+    """The study's folder starts as a run of a plain `[experiments.a]` leaves it."""
+    study.write("[experiments.a]")
+    shutil.copytree(first_run, study.out)
 
 
 @pytest.fixture
@@ -96,7 +118,7 @@ def test_a_study_does_only_what_is_missing(study, run):
     assert len(list(study.out.glob("results/a/tiny/probes/*"))) == 2
 
 
-def test_a_study_gives_the_figures_of_the_commands(study, run, model, tmp_path):
+def test_a_study_gives_the_figures_of_the_commands(study, run, begun, model, tmp_path):
     run('[experiments.a]\ncalibrate = "benign"\nfpr = 0.3\nprompts_only = true')
     stores = {
         name: actcache.extract(study.path / f"{name}.jsonl", model, tmp_path / f"{name}.zarr", sites="attn")
@@ -110,7 +132,7 @@ def test_a_study_gives_the_figures_of_the_commands(study, run, model, tmp_path):
         assert float(found[column]) == pytest.approx(expected[column], abs=1e-5)
 
 
-def test_a_finished_study_repeats_its_findings_without_torch(study):
+def test_a_finished_study_repeats_its_findings_without_torch(study, begun):
     path = study.write('[experiments.a]\ntest = "train"')
     arguments = ["run", str(path), "--out", str(study.out)]
     first = CliRunner().invoke(main, arguments)
@@ -142,8 +164,7 @@ def test_an_interrupted_study_resumes(study, monkeypatch):
     assert {row["site"] for row in study.table("a/results.csv")} == {"attn", "mlp"}
 
 
-def test_scores_follow_the_weights_and_are_checked_when_read(study, run):
-    run("[experiments.a]")
+def test_scores_follow_the_weights_and_are_checked_when_read(study, run, begun):
     [path] = study.out.glob("probes/*")
     probe = Probe.read(path)
     path.write_bytes(replace(probe, weight=-probe.weight).dump())  # the same settings, trained to another end
@@ -166,8 +187,7 @@ def test_scores_follow_the_weights_and_are_checked_when_read(study, run):
     assert reported() == pytest.approx(expected)
 
 
-def test_kept_results_carry_the_versions_that_made_them(study, run, monkeypatch):
-    run("[experiments.a]")
+def test_kept_results_carry_the_versions_that_made_them(study, run, begun, monkeypatch):
     monkeypatch.setattr("pipeline.versions.version", lambda name: "99")
     assert run("[experiments.a]") == (0, [], [])
     record = json.loads((study.out / "results/a/tiny/settings.json").read_text())
@@ -179,7 +199,7 @@ def test_kept_results_carry_the_versions_that_made_them(study, run, monkeypatch)
     assert record["experiment"]["epochs"] == 2
 
 
-def test_overlap_is_said_in_the_results_and_the_terminal(study):
+def test_overlap_is_said_in_the_results_and_the_terminal(study, begun):
     experiments = {
         "apart": "",
         "tested": 'test = "train"',
@@ -196,8 +216,7 @@ def test_overlap_is_said_in_the_results_and_the_terminal(study):
     assert "Overlap" not in findings["apart"].text()
 
 
-def test_damage_is_mended(study, run):
-    run("[experiments.a]")
+def test_damage_is_mended(study, run, begun):
     expected = means(study)
     [probe] = study.out.glob("probes/*")
     flip_a_bit(probe)
@@ -211,9 +230,8 @@ def test_damage_is_mended(study, run):
     assert means(study) == expected
 
 
-def test_rot_in_a_large_store_is_mended_once_it_is_read(study, run, monkeypatch):
+def test_rot_in_a_large_store_is_mended_once_it_is_read(study, run, begun, monkeypatch):
     monkeypatch.setattr("actcache.storage.inspection.CHECK_ALL_BYTES", 0)
-    run("[experiments.a]")
     [store] = study.out.glob("stores/train-*")
     chunk = max((path for path in store.glob("attn/**/*") if path.is_file()), key=lambda path: path.stat().st_size)
     flip_a_bit(chunk, keep_time=True)
@@ -221,8 +239,7 @@ def test_rot_in_a_large_store_is_mended_once_it_is_read(study, run, monkeypatch)
     assert actcache.verify(store) == []
 
 
-def test_new_labels_and_columns_need_no_model(study, run):
-    run("[experiments.a]")
+def test_new_labels_and_columns_need_no_model(study, run, begun):
     before = means(study)["sc-topk", "test"]
     study.write_rows("test", [row | {"label": 1 - row["label"], "batch": "new"} for row in study.rows("test")])
     assert to_do(study)[0] == "tiny: relabel or mend attn of test"
@@ -235,7 +252,7 @@ def test_new_labels_and_columns_need_no_model(study, run):
     assert len(list(study.out.glob("stores/*"))) == 3
 
 
-def test_datasets_that_differ_only_in_labels_train_apart(study, run):
+def test_datasets_that_differ_only_in_labels_train_apart(study, run, begun):
     study.write_rows("benign", [row | {"label": 1 - row["label"]} for row in study.rows("train")])
     closed_form = 'aggregators = "mean-difference"\n'
     run(f'[experiments.a]\n{closed_form}[experiments.b]\ntrain = "benign"\n{closed_form}')
@@ -281,8 +298,9 @@ def test_the_settings_of_fit_reach_the_probes(study):
     assert [row[3] for row in transfer.rows] == ["English", "French"]
 
 
-def test_subsets_domains_classifiers_and_cascades(study, monkeypatch):
-    monkeypatch.setattr("pipeline.study.comparison.grouped_bars", probes.report.grouped_bars)
+def test_subsets_domains_classifiers_and_cascades(study, begun, monkeypatch):
+    monkeypatch.setattr("pipeline.study.reporting.metric_figure", comparison.metric_figure)
+    monkeypatch.setattr("probes.evaluation.evaluating.markdown", markdown)
     text = """
     [experiments.a]
     test = ["test", "stress"]
@@ -306,6 +324,7 @@ def test_subsets_domains_classifiers_and_cascades(study, monkeypatch):
     breakdowns = {(row["column"], row["value"]) for row in study.table("a/tiny/breakdowns.csv")}
     assert ("term", "zebra") in breakdowns
     assert sum(column == "context" for column, _ in breakdowns) == 12
+    assert "classifier lora" in (study.out / "results/a/tiny/report.md").read_text()
     assert (study.out / "results/a/auroc.png").read_bytes().startswith(b"\x89PNG")
 
 
