@@ -304,6 +304,13 @@ def test_probes_on_single_layers_are_named_by_their_layer(probe, stores):
     assert [row["layer"] for row in metrics] == [None, 0, 2]
 
 
+def test_results_are_never_written_into_a_store(probe, marked):
+    with pytest.raises(UserError, match="is a store"):
+        probes.evaluate(probe, marked, marked.files.location)
+    with pytest.raises(UserError, match="is a store"):
+        probes.fit(marked, marked.files.location)
+
+
 def test_the_tables_hold_plain_python_values(probe, stores):
     results = probes.evaluate(probe, stores["val"], by="language", device="cpu")
     for table in (results.metrics, results.scores, results.summary, results.breakdowns, results.by_length):

@@ -146,3 +146,8 @@ def test_a_label_column_with_one_of_the_sheets_own_names_can_be_corrected(probe,
     sheet = probes.score(probe, store, to_label=True, device="cpu")
     corrected = [row | {"label": 1 - row["label"]} for row in sheet]
     assert actcache.relabel(tmp_path / "pool", corrected).labels.tolist() == [1, 0, 1, 0]
+
+
+def test_csv_is_not_written_under_a_workbooks_name(probe, stores, tmp_path):
+    with pytest.raises(UserError, match=r"ends in \.csv"):
+        probes.score(probe, stores["val"], tmp_path / "sheet.xlsx", to_label=True)

@@ -47,6 +47,8 @@ class OutputFolder:
         self.record_path = self.path / record_name
         if self.path.is_file():
             raise UserError(f"{self.path} is a file. Give a folder as --out.")
+        if (self.path / "zarr.json").exists():
+            raise UserError(f"{self.path} is a store. Give another folder as --out.")
         self.record = self._read_record()
 
     def _read_record(self) -> dict[str, Any]:

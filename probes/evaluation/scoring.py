@@ -48,6 +48,8 @@ def score(
     """
     loaded = load(probes)
     path = None if out is None else new_file(out, overwrite)
+    if path and path.suffix.lower() in (".xlsx", ".xls"):
+        raise UserError("Scores are written as CSV, which a spreadsheet opens. Give --out a name that ends in .csv.")
     if _is_store(data):
         for_files = [model, adapter, max_tokens, too_long, None if data_options == DataOptions() else data_options]
         if any(option is not None for option in for_files):
