@@ -160,3 +160,17 @@ def test_a_scorer_needs_neither_zarr_nor_transformers(tmp_path):
         "probes.Scorer(sys.argv[1]).update({'attn': torch.zeros(1, 2, 1, 4)})"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "guard.safetensors"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("extras", "message"),
+    [
+        ({"roles": torch.tensor([[1, 9]])}, "its index"),
+        ({"roles": torch.tensor([[1, -1]])}, "its index"),
+        ({"roles": torch.tensor([1, 1])}, "roles must be"),
+        ({"mask": torch.ones(1, 3)}, "mask must be"),
+    ],
+)
+def test_unfit_roles_and_masks_are_refused(extras, message):
+    with pytest.raises(UserError, match=message):
+        probes.Scorer(made_up.at(made_up.probe(), 0)).update({"attn": torch.zeros(1, 2, 1, 4)}, **extras)

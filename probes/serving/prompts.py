@@ -1,6 +1,6 @@
 """A batch of prompts for the monitor, from messages or from token ids. Shapes: R rows, T tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -35,6 +35,8 @@ def from_ids(renderer: Renderer, ids_RT: Tensor, attended_RT: Tensor | None, pad
     if attended_RT is None and len(ids_RT) > 1 and (ids_RT[:, 0] == pad_id).any():
         raise UserError("This batch is padded. Pass its attention_mask too.")
     attended_RT = torch.ones_like(ids_RT) if attended_RT is None else attended_RT.cpu().long()
+    if attended_RT.shape != ids_RT.shape:
+        raise UserError(f"attention_mask must be {tuple(ids_RT.shape)} like input_ids, not {tuple(attended_RT.shape)}.")
     if (attended_RT.diff(dim=1) < 0).any() or not attended_RT[:, -1].all():
         raise UserError("Generation needs padding on the left. Set tokenizer.padding_side = 'left'.")
     rows = [ids[attended == 1].numpy() for ids, attended in zip(ids_RT, attended_RT, strict=True)]
@@ -43,8 +45,8 @@ def from_ids(renderer: Renderer, ids_RT: Tensor, attended_RT: Tensor | None, pad
 
 def from_messages(renderer: Renderer, given: Any, chat: ChatOptions, pad_id: int) -> Prompts:
     """From a text, a list of messages or a row as `actcache extract` reads it, or a list of any of these."""
-    if not given:
-        raise UserError("There is no prompt. Give a text, a list of messages, or input_ids.")
+    if not isinstance(given, str | Mapping | Sequence) or not given:
+        raise UserError("There is no prompt. Give a text, a list of messages, or input_ids as a tensor.")
     is_one = isinstance(given, str | Mapping) or (isinstance(given[0], Mapping) and "role" in given[0])
     rows = [_render(renderer, item, chat) for item in ([given] if is_one else given)]
     ids = [torch.tensor(tokens.ids, dtype=torch.long) for tokens in rows]
@@ -57,8 +59,9 @@ def from_messages(renderer: Renderer, given: Any, chat: ChatOptions, pad_id: int
 
 def _render(renderer: Renderer, item: Any, chat: ChatOptions) -> Tokens:
     if isinstance(item, str):
-        item = {"text": item}
-    elif not isinstance(item, Mapping):
+        # As a row's "text", one that looks like a transcript would be split into turns.
+        item = [{"role": "user", "content": item}]
+    if not isinstance(item, Mapping):
         item = {"messages": item}
     row = read_row(item)
     options = (chat.chat_template_kwargs or {}) | row.template_options

@@ -106,11 +106,14 @@ class Scorer:
         return self.projection(torch.stack([activations[site] for site in self.sites], -3).flatten(-3))
 
     def _roles(self, roles: Sequence[int] | np.ndarray | None, tokens: int) -> np.ndarray:
-        if roles is not None:
-            return np.asarray(roles, np.int64)
-        if self.needs_roles:
-            raise UserError("One of these probes needs each token's role. Pass roles too.")
-        return np.zeros(tokens, np.int64)
+        if roles is None:
+            if self.needs_roles:
+                raise UserError("One of these probes needs each token's role. Pass roles too.")
+            return np.zeros(tokens, np.int64)
+        roles_N = np.asarray(roles)
+        if len(roles_N) and (roles_N.dtype.kind not in "iu" or roles_N.min() < 0 or roles_N.max() >= len(ROLES)):
+            raise UserError(f"Give each role as its index in {ROLES}.")
+        return roles_N.astype(np.int64)
 
     @torch.inference_mode()
     def reset(self, rows: int, prompt_tokens: Sequence[int] | None = None) -> None:
@@ -147,6 +150,9 @@ class Scorer:
         if projected_RTC.ndim != 3 or len(projected_RTC) != len(self._rows):
             shape = tuple(activations[self.sites[0]].shape)
             raise UserError(f"The scorer needs [{len(self._rows)}, tokens, layers, hidden], not {shape}.")
+        for name, given in {"mask": mask, "roles": roles}.items():
+            if given is not None and given.shape != projected_RTC.shape[:2]:
+                raise UserError(f"The {name} must be {tuple(projected_RTC.shape[:2])}, not {tuple(given.shape)}.")
         mask_RT = torch.ones(projected_RTC.shape[:2], dtype=torch.bool) if mask is None else mask.to("cpu", torch.bool)
         projected_NC = projected_RTC[mask_RT]
         roles_N = self._roles(None if roles is None else roles.cpu()[mask_RT].numpy(), tokens=len(projected_NC))
