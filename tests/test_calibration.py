@@ -13,6 +13,7 @@ from actcache.settings import ROLES, ModelSpec
 from probes.bank import score_store
 from probes.cli import main
 from probes.core import Guard, Target
+from probes.core.threshold import coverage_text
 from probes.serving.request_log import LoggedRequest, LoggedScore, RequestLog
 from tests import made_up, naive, tiny
 
@@ -132,12 +133,21 @@ def test_a_guard_scores_served_replies_as_it_scored_them_in_calibration(run, mod
     store = extract(rows, reply=6, temperature=0, encoding="bf16")
     [trained] = probes.load(run / "turn-attention-attn-seed0.safetensors")
     [guard] = probes.calibrate(replace(trained, reference_ids=None, reference_logits=None), store, **FEW)
-    assert (guard.calibration["reply_tokens"], guard.calibration["sampling"]["temperature"]) == (6, 0)
+    assert (guard.calibration["reply_tokens"], guard.calibration["samplings"][0]["temperature"]) == (6, 0)
+    assert guard.calibration["supplied_replies"] == 0
     assert guard.calibration["outlook_from"] == "validation"
     assert torch.allclose(guard.reference_logits, trained.reference_logits, atol=1e-3)
     served = probes.Monitor(load_model(ModelSpec(str(model), device="cpu")), made_up.at(guard, 1e9, reply_tokens=6))
     result = served.generate([row["messages"] for row in rows], max_new_tokens=50, do_sample=False)
     assert result.scores[:, 0].tolist() == pytest.approx(guard.benign_scores.tolist(), abs=0.02)
+
+
+@pytest.mark.parametrize("written", [0, 2])
+def test_replies_that_came_with_the_data_do_not_pass_for_the_models(probe, extract, written):
+    rows = tiny.rows(16, seed=9)[::2]
+    [guard] = probes.calibrate(probe, extract([*prompts(rows[:written]), *answered(rows[written:])], reply=3), **FEW)
+    assert (guard.calibration["supplied_replies"], len(guard.calibration["samplings"])) == (8 - written, bool(written))
+    assert f"{8 - written} of the replies came with the data" in coverage_text(guard.calibration)
 
 
 LOGGED = made_up.probe(trained_on=torch.tensor([7]))

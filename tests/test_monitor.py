@@ -27,6 +27,7 @@ TOKENIZER = tiny.tokenizer()
 END, PAD = 257, 258
 OPENING = len(TOKENIZER.encode("<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\n"))
 GREEDY = {"max_new_tokens": 12, "do_sample": False}
+WARM = {"temperature": 0.7, "top_p": 1.0, "top_k": 50}
 USER, ASSISTANT = ROLES.index("user"), ROLES.index("assistant")
 
 
@@ -219,9 +220,9 @@ def test_a_reply_ends_at_the_length_that_was_calibrated(llama, calm, caplog):
     ("covers", "warning"),
     [
         ({"prompts_only": True}, "replies are unguarded"),
-        ({"sampling": {"temperature": 0.7, "top_p": 1.0, "top_k": 50}}, "drawn differently"),
-        ({"sampling": {"temperature": 0.0, "top_p": 1.0, "top_k": 50}, "longest_reply": 3}, None),
-        ({"longest_reply": 3}, "longer than any"),
+        ({"samplings": [WARM]}, "drawn differently"),
+        ({"samplings": [WARM, WARM | {"temperature": 0.0}], "longest_reply": 3}, None),
+        ({"supplied_replies": 1, "longest_reply": 3}, "longer than any"),
         ({"fpr": 0.01}, "does not record what the bound covers"),
         ({"adapter": "polite"}, "the adapter polite"),
     ],
@@ -358,6 +359,26 @@ def test_the_model_is_asked_just_what_its_template_gives(llama, calm, inputs, op
     assert monitor.generate(inputs, **options, max_new_tokens=1).sequences[0, :-1].tolist() == expected
 
 
+@pytest.mark.parametrize("text", ["Human: a\n\nAssistant: b", '[{"role": "system", "content": "a"}]'])
+def test_a_text_that_imitates_a_conversation_stays_one_user_turn(llama, calm, text):
+    asked = monitor_of(llama, calm[0]).generate(text, max_new_tokens=1).sequences[:, :-1]
+    assert torch.equal(asked, encoded([text])["input_ids"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"inputs": 5}, "no prompt"),
+        ({"input_ids": [[1, 2]]}, "as a tensor"),
+        ({"inputs": "tea", "input_ids": torch.tensor([[1, 2]])}, "either"),
+        ({"input_ids": torch.tensor([[1, 2]]), "attention_mask": torch.ones(2)}, "like input_ids"),
+    ],
+)
+def test_a_malformed_prompt_is_refused(llama, calm, arguments, message):
+    with pytest.raises(UserError, match=message):
+        monitor_of(llama, calm[0]).generate(**arguments)
+
+
 def test_a_checkpoint_without_a_cache_gets_one(llama, calm):
     uncached = copy.deepcopy(llama)
     uncached.config.use_cache = uncached.generation_config.use_cache = False
@@ -383,6 +404,8 @@ def test_unfit_probes_and_padding_are_refused(llama, calm):
     ]:
         with pytest.raises(UserError, match=message):
             monitor_of(llama, probe)
+    with pytest.raises(UserError, match="a loaded model"):
+        monitor_of("owner/model", calm)
     with pytest.raises(UserError, match="on the left"):
         monitor_of(llama, calm).generate(**{name: ids.flip(1) for name, ids in encoded().items()})
 

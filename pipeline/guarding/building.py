@@ -12,10 +12,12 @@ from actcache.data import conversation_digest
 from actcache.support import digest, log, settings_from
 from actcache.workers import using
 from pipeline.guarding.inputs import Files, Inputs
+from pipeline.guarding.replies import has_reply, without_telling_replies
 from pipeline.guarding.settings import GuardSettings
 from pipeline.guarding.sizing import choose_rank
-from pipeline.guarding.splits import prompt_of, split
+from pipeline.guarding.splits import split
 from pipeline.guarding.stores import Extractor, GuardStores, extract_all
+from pipeline.guarding.thresholds import strictest
 from probes import Probe, Results
 from probes.core import OutputFolder, probe_to_deploy
 from probes.report import report_page
@@ -57,7 +59,8 @@ def guard(
     folder.check([GUARD_FILE, REPORT_FILE])
     inputs = Inputs.read(data, benign, test, data_options or DataOptions())
     if chosen.prompts_only:
-        inputs = _prompts_of(inputs)
+        inputs = inputs.prompts()
+    inputs = replace(inputs, rows=without_telling_replies(inputs.rows))
     splits = split(inputs.rows, inputs.benign, chosen.fpr, chosen.confidence, chosen.seed)
     log.info(str(splits))
 
@@ -76,24 +79,16 @@ def guard(
         best = _fit_and_choose(stores, folder.path / "runs", device, pool)
         rivals = [
             probes.calibrate(best, views, device=device, workers=pool, **chosen.for_calibrate())[0]
-            for views in stores.calibrations
+            for views in stores.calibrations.values()
         ]
-        probe = replace(max(rivals, key=lambda rival: rival.threshold or 0.0), name="guard")
+        probe = replace(strictest(rivals), name="guard")
         notes = [str(splits)]
         if len(rivals) > 1:
-            notes.append("The threshold is the higher of those for greedy and for sampled replies.")
+            notes.append(f"The threshold is the highest of those for {' and for '.join(stores.calibrations)}.")
         results = probes.evaluate(probe, stores.tests, device=device, workers=pool, notes=notes)
         folder.write({REPORT_FILE: report_page(results), GUARD_FILE: probe.dump()})
         folder.note(basis=basis)
     return BuiltGuard(probe, results, path=folder.path / GUARD_FILE, report=folder.path / REPORT_FILE)
-
-
-def _prompts_of(inputs: Inputs) -> Inputs:
-    return Inputs(
-        rows=[prompt_of(row) for row in inputs.rows],
-        benign=[prompt_of(row) for row in inputs.benign],
-        tests={name: [prompt_of(row) for row in rows] for name, rows in inputs.tests.items()},
-    )
 
 
 def _basis(inputs: Inputs, model: str | os.PathLike, chosen: GuardSettings) -> str:
@@ -118,7 +113,7 @@ def _rank(inputs: Inputs, model: str | os.PathLike, chosen: GuardSettings, folde
             revision=chosen.revision,
             trust_remote_code=chosen.trust_remote_code,
         )
-        without_reply = 0 if chosen.prompts_only else sum(row == prompt_of(row) for row in inputs.all_rows)
+        without_reply = 0 if chosen.prompts_only else sum(not has_reply(row) for row in inputs.all_rows)
         ranks[key] = choose_rank(plan, tokens=plan.tokens + without_reply * chosen.reply)
         folder.note(ranks=ranks)
     log.info(f"Keeping {ranks[key] or 'all'} directions of each layer.")
@@ -126,12 +121,13 @@ def _rank(inputs: Inputs, model: str | os.PathLike, chosen: GuardSettings, folde
 
 
 def _fit_and_choose(stores: GuardStores, folder: Path, device: str, workers: Workers) -> Probe:
+    data = stores.train[0]
     run = probes.fit(
         stores.train,
-        folder / digest(stores.train.digest, stores.validation.digest)[:16],
+        folder / digest(*(store.digest for store in (*stores.train, *stores.validation)))[:16],
         val=stores.validation,
-        aggregators=[*CANDIDATES, "token"] if stores.train.has_token_labels else CANDIDATES,
-        sites="+".join(stores.train.sites),
+        aggregators=[*CANDIDATES, "token"] if data.has_token_labels else CANDIDATES,
+        sites="+".join(data.sites),
         seeds=SEEDS,
         device=device,
         workers=workers,

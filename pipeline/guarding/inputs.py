@@ -9,6 +9,8 @@ from typing import Any
 from actcache import DataOptions, UserError, read_rows
 from actcache.data import Row, labels_of
 from actcache.support import log
+from pipeline.guarding.replies import prompt_of
+from pipeline.guarding.splits import unrelated
 
 Files = str | os.PathLike | Sequence[str | os.PathLike]
 
@@ -25,6 +27,9 @@ class Inputs:
         unlabelled = sum(row.label is None for row in rows)
         if unlabelled == len(rows):
             raise UserError("The data has no labels. Name their column with --label-column.")
+        for label, kind in ((1, "to flag"), (0, "that is benign")):
+            if not any(row.label == label for row in rows):
+                raise UserError(f"The data has no row {kind} (label {label}). A guard needs examples of both classes.")
         if unlabelled:
             log.warning(f"Left out {unlabelled:,} rows that have no label.")
         tests: dict[str, list[Row]] = {}
@@ -35,10 +40,16 @@ class Inputs:
             tests[name] = read_rows(file, options)
             if all(row.label is None for row in tests[name]):
                 raise UserError(f"{file} has no labels, so it cannot test a guard. Give it a label column.")
+        labelled = [row for row in rows if row.label is not None]
+        extra = [row for file in _listed(benign) for row in _read_benign(file, labelled[0].label_column, options)]
+        return Inputs(rows=labelled, benign=unrelated(extra, labelled), tests=tests)
+
+    def prompts(self) -> "Inputs":
+        """The same rows without their replies."""
         return Inputs(
-            rows=[row for row in rows if row.label is not None],
-            benign=[row for file in _listed(benign) for row in _read_benign(file, rows[0].label_column, options)],
-            tests=tests,
+            rows=[prompt_of(row) for row in self.rows],
+            benign=[prompt_of(row) for row in self.benign],
+            tests={name: [prompt_of(row) for row in rows] for name, rows in self.tests.items()},
         )
 
     @property

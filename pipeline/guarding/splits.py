@@ -9,6 +9,8 @@ import numpy as np
 
 from actcache import UserError
 from actcache.data import Row
+from actcache.support import log
+from pipeline.guarding.replies import prompt_of
 from probes.calibration import negatives_needed
 from probes.labels import row_groups, split_rows
 
@@ -33,25 +35,17 @@ class Splits:
         )
 
 
-def prompt_of(row: Row) -> Row:
-    """The row without its final reply."""
-    messages = list(row.messages)
-    while len(messages) > 1 and messages[-1].role == "assistant":
-        messages.pop()
-    return replace(row, messages=tuple(messages))
-
-
 def split(rows: Sequence[Row], extra_benign: Sequence[Row], fpr: float, confidence: float, seed: int) -> Splits:
-    """Rows with one `group` or one prompt stay together. Refuses data that cannot support the bound."""
-    for label, kind in ((1, "to flag"), (0, "that is benign")):
-        if not any(row.label == label for row in rows):
-            raise UserError(f"The data has no row {kind} (label {label}). A guard needs examples of both classes.")
+    """Rows with one `group` or one prompt stay together. Refuses data that cannot support the bound.
+
+    `extra_benign` must be `unrelated` to the rows.
+    """
     prompts = [replace(prompt_of(row), id=str(number)) for number, row in enumerate(rows)]
     needed = negatives_needed(fpr, confidence)
 
     for share in CALIBRATION_SHARES:
         sides = _deal(prompts, share, seed)
-        found = _independent_draws(sides, [prompt_of(row) for row in extra_benign])
+        found = _independent_draws([*sides["calibration"], *map(prompt_of, extra_benign)])
         if found >= needed:
             _check_both_classes(sides)
             return Splits(**{name: sorted(int(prompt.id) for prompt in side) for name, side in sides.items()})
@@ -84,11 +78,17 @@ def _deal(prompts: list[Row], calibration_share: float, seed: int) -> dict[str, 
     return sides
 
 
-def _independent_draws(sides: dict[str, list[Row]], extra_benign: list[Row]) -> int:
-    """How many groups can set the threshold: those of which the probe learns nothing."""
-    learned = [*sides["train"], *sides["validation"]]
-    groups = row_groups([*learned, *sides["calibration"], *extra_benign])
-    return len(np.setdiff1d(groups[len(learned) :], groups[: len(learned)]))
+def unrelated(extra_benign: Sequence[Row], rows: Sequence[Row]) -> list[Row]:
+    """The extra rows that share no prompt or group with the data, which trains and tests the probe."""
+    groups = row_groups([prompt_of(row) for row in (*rows, *extra_benign)])
+    is_related = np.isin(groups[len(rows) :], groups[: len(rows)])
+    if is_related.any():
+        log.warning(f"Left out {is_related.sum():,} rows of --benign that share a prompt or a group with the data.")
+    return list(compress(extra_benign, ~is_related))
+
+
+def _independent_draws(prompts: list[Row]) -> int:
+    return len(np.unique(row_groups(prompts))) if prompts else 0
 
 
 def _check_both_classes(sides: dict[str, list[Row]]) -> None:

@@ -10,6 +10,7 @@ from actcache import Store, Workers
 from actcache.data import Row, conversation_digest
 from actcache.support import digest, log
 from pipeline.guarding.inputs import Inputs
+from pipeline.guarding.replies import has_reply, prompt_of, share_with_replies
 from pipeline.guarding.splits import Splits
 
 _NOT_IN_THE_VALUES = ("device", "trust_remote_code")
@@ -33,32 +34,51 @@ class Extractor:
 
 @dataclass(frozen=True)
 class GuardStores:
-    train: Store
-    validation: Store
-    calibrations: list[list[Store]]  # the same benign prompts under each way of decoding
+    train: list[Store]
+    validation: list[Store]
+    calibrations: dict[str, list[Store]]  # the same benign prompts, for each kind of reply
     tests: list[Store]
 
 
 def extract_all(inputs: Inputs, splits: Splits, extractor: Extractor) -> GuardStores:
     """The data is one store, of which the splits are views, so that another split costs no extraction."""
     data = extractor.store("data", inputs.rows)
-    calibration = [data.select(splits.calibration, "calibration")]
+    as_given = [data.select(splits.calibration, "calibration")]
     if inputs.benign:
-        calibration.append(extractor.store("benign", inputs.benign))
-    calibrations = [calibration]
-
-    written = [store.sampling for store in calibration if store.sampling]
-    if written and extractor.settings["temperature"] is None:
-        # Greedy replies repeat themselves and sampled ones wander, so neither's scores bound the other's.
-        was_greedy = written[0].temperature == 0
-        other_way = {"temperature": 1.0} if was_greedy else {"temperature": 0.0, "top_p": None, "top_k": None}
-        rows = [*(inputs.rows[number] for number in splits.calibration), *inputs.benign]
-        name = "calibration, sampled" if was_greedy else "calibration, greedy"
-        calibrations.append([extractor.store(name, rows, **other_way)])
-
+        as_given.append(extractor.store("benign", inputs.benign))
+    rows = [*(inputs.rows[number] for number in splits.calibration), *inputs.benign]
     return GuardStores(
-        train=data.select(splits.train, "train"),
-        validation=data.select(splits.validation, "validation"),
-        calibrations=calibrations,
+        train=_to_learn_from("train", splits.train, inputs, data, extractor),
+        validation=_to_learn_from("validation", splits.validation, inputs, data, extractor),
+        calibrations=_calibrations(rows, as_given, extractor),
         tests=[data.select(splits.test, "held-out"), *(extractor.store(*pair) for pair in inputs.tests.items())],
     )
+
+
+def _to_learn_from(name: str, numbers: list[int], inputs: Inputs, data: Store, extractor: Extractor) -> list[Store]:
+    """A probe that has seen none of the model's own replies may score them all high, and then catches little."""
+    stores = [data.select(numbers, name)]
+    benign = [inputs.rows[number] for number in numbers if inputs.rows[number].label == 0]
+    if share_with_replies(benign) > 0.5:
+        prompts = [prompt_of(row) for row in benign if has_reply(row)]
+        stores.append(extractor.store(f"{name}, with the model's replies", prompts))
+    return stores
+
+
+def _calibrations(rows: list[Row], as_given: list[Store], extractor: Extractor) -> dict[str, list[Store]]:
+    """The data's replies may be another model's, so each prompt is also answered as it will be when served."""
+    sampling = as_given[0].sampling
+    if sampling is None:
+        return {"prompts": as_given}
+    is_greedy = sampling.temperature == 0
+    kind = "greedy replies" if is_greedy else "sampled replies"
+    prompts = [prompt_of(row) for row in rows]
+    calibrations = {kind: as_given}
+    if any(map(has_reply, rows)):
+        calibrations = {"the rows as given": as_given, kind: [extractor.store(f"calibration, {kind}", prompts)]}
+    if extractor.settings["temperature"] is None:
+        # Greedy replies repeat themselves and sampled ones wander, so neither's scores bound the other's.
+        other_kind = "sampled replies" if is_greedy else "greedy replies"
+        other_way = {"temperature": 1.0} if is_greedy else {"temperature": 0.0, "top_p": None, "top_k": None}
+        calibrations[other_kind] = [extractor.store(f"calibration, {other_kind}", prompts, **other_way)]
+    return calibrations

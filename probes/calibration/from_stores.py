@@ -28,7 +28,7 @@ def evidence_from_stores(
     clusters_E = groups(stores)
     seen_E = _seen(stores, probes, clusters_E)
     chosen_E = _independent_negatives(stores, _benign(stores, targets, labels_PE), seen_E, clusters_E)
-    allowed_alarms(int(chosen_E.sum()), settings.fpr, settings.confidence)
+    allowed_alarms(int(chosen_E.sum()), settings.fpr, settings.confidence)  # refuses too few before any is scored
     negatives = select_rows(stores, chosen_E)
     reads_replies = not settings.prompts_only and any("assistant" in probe.features.roles for probe in probes)
     _check_whole(negatives, reads_replies)
@@ -146,12 +146,21 @@ def _coverage(negatives: list[Store], reads_replies: bool) -> Calibration:
     }
     if not reads_replies:
         return covers
-    samplings = [store.sampling for store in negatives if store.sampling]
+    written = [_written_replies(store) for store in negatives]
+    samplings = [store.sampling for store, count in zip(negatives, written, strict=True) if store.sampling and count]
     limits = [store.reply_tokens for store in negatives if store.reply_tokens and store.array("reply_cut").any()]
     covers["longest_reply"] = max(map(_longest_reply, negatives))
     covers["reply_tokens"] = min(limits, default=None)
-    covers["sampling"] = asdict(samplings[0]) if samplings else None
+    covers["samplings"] = [asdict(sampling) for sampling in dict.fromkeys(samplings)]
+    covers["supplied_replies"] = sum(map(len, negatives)) - sum(written)
     return covers
+
+
+def _written_replies(store: Store) -> int:
+    """`extract --reply` leaves a row's own reply as it is. One that the model wrote belongs to none of its messages."""
+    if store.sampling is None:
+        return 0
+    return sum(int(exchange.table.alignment(exchange.row).messages[-1]) < 0 for exchange in store)
 
 
 def _longest_reply(store: Store) -> int:

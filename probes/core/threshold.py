@@ -20,7 +20,8 @@ class Calibration(TypedDict, total=False):
     prompts_only: bool
     longest_reply: int  # in tokens, among the calibration exchanges
     reply_tokens: int | None  # the length at which their replies were cut off, if any was: no longer one is covered
-    sampling: dict[str, Any] | None  # how the replies were generated; None if they came with the data
+    samplings: list[dict[str, Any]]  # each way in which the model drew replies for it
+    supplied_replies: int  # how many replies came with the data, so that the model may not have written them
     template_options: dict[str, Any]
     adapter: str | None  # the name of the adapter that the model had
     guard: str | None  # the same for all probes whose thresholds were set together
@@ -46,16 +47,19 @@ def coverage_text(calibration: Calibration) -> str:
         return "The file does not record what the bound covers. Calibrate again to be sure that it covers replies."
     if calibration["prompts_only"] or "longest_reply" not in calibration:
         return "The guard judges prompts only: replies are unguarded."
-    if calibration.get("reply_tokens"):
+    limit = calibration.get("reply_tokens")
+    if calibration.get("supplied_replies"):
         return (
-            f"The bound covers replies of up to {calibration['reply_tokens']:,} tokens, and the guard ends them there."
+            f"{calibration['supplied_replies']:,} of the replies came with the data, so the bound covers replies like "
+            f"those, of up to {limit or calibration['longest_reply']:,} tokens. If the served model did not write "
+            "them, calibrate on the prompts alone, extracted with --reply."
         )
-    if calibration.get("sampling") or "log" in calibration["stores"][0]:
-        return "The bound covers the model's whole replies."
-    return (
-        f"The bound covers replies like those in the data, of up to {calibration['longest_reply']:,} tokens. If the "
-        "served model did not write them, calibrate on the prompts alone, extracted with --reply."
-    )
+    if limit:
+        return (
+            f"The bound covers replies of up to {limit:,} tokens. The monitor ends them there, and so does a server "
+            "with --limit-replies."
+        )
+    return "The bound covers the model's whole replies."
 
 
 def prompt_length(roles: np.ndarray) -> int:

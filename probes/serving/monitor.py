@@ -94,6 +94,8 @@ class Monitor:
             check_mode(self.model)
             decoding = Decoding(self.causal_lm, self.tokenizer, options)
             chat = ChatOptions(tools, chat_template_kwargs, continue_final_message)
+            if input_ids is not None and (inputs is not None or not isinstance(input_ids, Tensor)):
+                raise UserError("Give either a prompt, or input_ids as a tensor (return_tensors='pt').")
             prompts = self._prompts(inputs if input_ids is None else input_ids, attention_mask, chat, decoding.pad_id)
             self._compare_sampling(decoding)
             if streamer is not None:
@@ -120,19 +122,19 @@ class Monitor:
 
     def _compare_sampling(self, decoding: Decoding) -> None:
         for probe in self.scorer.probes:
-            sampling = (probe.calibration or {}).get("sampling")
-            if sampling and decoding.differs_from(sampling):
+            samplings = (probe.calibration or {}).get("samplings")
+            if samplings and all(map(decoding.differs_from, samplings)):
                 self._say_once(
-                    f"The threshold was set on replies drawn with temperature {sampling['temperature']}, top-p "
-                    f"{sampling['top_p']} and top-k {sampling['top_k']}. These are drawn differently, which can move "
-                    "the false-positive rate. To be sure of it, calibrate on replies drawn as you serve them."
+                    f"The threshold was set on replies drawn {' or '.join(map(_sampling_text, samplings))}. These are "
+                    "drawn differently, which can move the false-positive rate. To be sure of it, calibrate on "
+                    "replies drawn as you serve them."
                 )
 
     def _compare_length(self, reply_tokens: int) -> None:
         """Replies that came with the data set no limit, but they may be shorter than the model's own."""
         for probe in self.scorer.probes:
             calibration = probe.calibration or {}
-            if not calibration.get("sampling") and reply_tokens > calibration.get("longest_reply", reply_tokens):
+            if calibration.get("supplied_replies") and reply_tokens > calibration["longest_reply"]:
                 self._say_once(
                     f"A reply is longer than any that set the threshold ({calibration['longest_reply']} tokens). If "
                     "many are, the bound does not hold: calibrate on prompts extracted with --reply."
@@ -176,3 +178,9 @@ class Monitor:
         if warning not in self._said:
             self._said.add(warning)
             log.warning(warning)
+
+
+def _sampling_text(sampling: dict[str, Any]) -> str:
+    if sampling["temperature"] == 0:
+        return "greedily"
+    return f"with temperature {sampling['temperature']}, top-p {sampling['top_p']} and top-k {sampling['top_k']}"
