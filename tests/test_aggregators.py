@@ -40,7 +40,7 @@ lengths = st.lists(st.integers(1, 40), min_size=1, max_size=4)
 
 def unusual(name):
     kind = AGGREGATORS[name]
-    return kind(**{field.name: OTHER_SETTINGS.get(field.name, field.default) for field in fields(kind)})
+    return kind(**{field.name: OTHER_SETTINGS[field.name] for field in fields(kind)})
 
 
 def whole(length):

@@ -100,6 +100,15 @@ def test_any_column_can_say_what_is_benign(probe, stores):
     assert by_option[0].calibrated_on.tolist() == by_target[0].calibrated_on.tolist() == french
 
 
+def test_benign_rows_need_neither_the_value_to_flag_nor_the_categories(probe, extract):
+    rows = answered(tiny.rows(16, seed=9)[::2])
+    store = extract([row | {"severity": ["low", "mid"][number % 2]} for number, row in enumerate(rows)])
+    for target in (Target("severity", ("high",)), Target(category_column="topic", category="cats")):
+        assert probes.calibrate(replace(probe, target=target), store, **FEW)[0].calibration["negatives"] == 8
+    with pytest.raises(UserError, match="--positive names"):
+        probes.calibrate(probe, store, label_column="severity", positive="hihg", **FEW)
+
+
 def test_categories_share_one_bound_on_rows_that_are_benign_for_all(run, extract, tmp_path):
     rows = answered(tiny.rows(160, seed=9))
     store = extract([row | {"topic": ["", "cats", "", "dogs"][number % 4]} for number, row in enumerate(rows)])

@@ -17,7 +17,7 @@ REPLY_TOKENS = 32
 
 def demo(out: str | os.PathLike = "demo", model: str | os.PathLike = MODEL, device: str = "auto") -> "Results":
     """Make a guard that flags high stakes, in the folder `out`, and return its results on held-out rows."""
-    rows = []
+    rows: list[dict] = []
     for name in ("train", "val", "test"):
         lines = (files("pipeline") / "demo_data" / f"{name}.jsonl").read_bytes().splitlines()
         rows += map(json.loads, lines)

@@ -70,7 +70,10 @@ class Streaming(Aggregator):
     streaming: ClassVar[bool] = True
 
     def start(self, like_PVET: Tensor) -> State:
-        """The state before any token."""
+        """The state before any token.
+
+        Take only the dtype, the device, P and E from `like_PVET`: a live stream's has one value and no tokens.
+        """
         raise NotImplementedError
 
     def scan(self, values_PVET: Tensor, places: Places, state: State) -> tuple[Tensor, State]:

@@ -1,7 +1,7 @@
 """Choosing and scoring the rows of stores that a threshold may rest on. Shapes: P probes, E exchanges."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from probes.calibration.evidence import Evidence, seen_by
 from probes.calibration.settings import CalibrateSettings
 from probes.core import Calibration, Probe, Target, prompt_length
 from probes.core.bounds import allowed_alarms
-from probes.labels import check_target, groups, joined, joined_labels, select_rows
+from probes.labels import groups, joined, joined_labels, select_rows, target_to_judge, uncategorised
 
 StoreScorer = Callable[[Sequence[Probe], Store], Scores]
 MOST_POSITIVES = 2000  # they only estimate recall, so more would not be worth reading
@@ -23,8 +23,9 @@ def evidence_from_stores(
 ) -> Evidence:
     for store in stores:
         check_store(probes, store)
-    targets = [replace(settings.applied_to(probe.target), left_out=None) for probe in probes]
-    labels_PE = _labels(stores, targets)
+    judged = {own: target_to_judge(own, settings, stores) for own in dict.fromkeys(probe.target for probe in probes)}
+    targets = [judged[probe.target] for probe in probes]
+    labels_PE = np.stack([joined_labels(stores, target) for target in targets])
     clusters_E = groups(stores)
     seen_E = _seen(stores, probes, clusters_E)
     chosen_E = _independent_negatives(stores, _benign(stores, targets, labels_PE), seen_E, clusters_E)
@@ -49,18 +50,10 @@ def evidence_from_stores(
     )
 
 
-def _labels(stores: list[Store], targets: list[Target]) -> np.ndarray:
-    labels = {}
-    for target in set(targets):
-        check_target(stores, target)
-        labels[target] = joined_labels(stores, target)
-    return np.stack([labels[target] for target in targets])
-
-
 def _benign(stores: list[Store], targets: list[Target], labels_PE: np.ndarray) -> np.ndarray:
     """Benign for the whole guard: another category's row is a negative in training, but it is no benign traffic."""
     flaggable_E = (labels_PE == 1).any(0)
-    for target in {replace(target, category=None, category_column=None) for target in targets if target.category}:
+    for target in {uncategorised(target) for target in targets if target.category}:
         flaggable_E |= joined_labels(stores, target) == 1
     benign_E = (labels_PE == 0).all(0) & ~flaggable_E
     unlabelled = int((~benign_E & ~flaggable_E).sum())

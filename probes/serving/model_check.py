@@ -18,7 +18,7 @@ PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 def causal_lm_of(model: Any) -> Any:
     """The transformers model inside a PEFT wrapper. It still has the adapter's layers."""
-    if not isinstance(model, torch.nn.Module):
+    if not hasattr(model, "generate"):
         raise UserError("The monitor needs a loaded model. Load it with AutoModelForCausalLM.from_pretrained.")
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
