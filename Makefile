@@ -10,7 +10,7 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-vllm: .venv-vllm/.installed
 	$(VLLM_BIN)/pytest tests_vllm -m 'not slow'
