@@ -489,7 +489,8 @@ def test_the_readme_example(run, model, tmp_path, monkeypatch, capsys, threshold
     [code] = [snippet for snippet in snippets("README.md") if "Monitor" in snippet]
     trained_guard(run, threshold, tmp_path)
     monkeypatch.chdir(tmp_path)
-    exec(code.replace("Qwen/Qwen3-8B", str(model)), seen := {})
+    seen = {}
+    exec(code.replace("Qwen/Qwen3-8B", str(model)).replace("guard/", ""), seen)
     assert len(code.splitlines()) < 10
     assert capsys.readouterr().out == ("Stopped." if threshold < 0 else seen["result"].texts[0]) + "\n"
 
