@@ -46,7 +46,7 @@ def test_the_verdict_gives_the_promise_and_the_counts_with_exact_intervals(probe
     scores = np.repeat([1, -1, 1, -1], [104, 16, 1, 179])
     results = Results(detectors=[member(probe, "guard", 0.0)], datasets=[with_scores(store, [scores], labels=[labels])])
     text = " ".join(verdict(results))
-    assert probe.model.name in text and "The guard is guard" in text
+    assert probe.model.name in text and "The guard, 'guard', is" in text
     assert "at most 5%, with 95% confidence" in text and "replies of up to 128 tokens" in text
     assert "catches 104 of 120, with 1 false alarm in 180" in text
     assert f"86.7% (95% interval {stats.beta.ppf(0.025, 104, 17):.1%} to {stats.beta.ppf(0.975, 105, 16):.1%})" in text
@@ -79,7 +79,7 @@ def test_the_page_follows_validation_and_not_the_test_scores(probe, stores, no_d
     rivals = [detector("pooled", streaming=False), detector("lucky"), member(probe, "chosen", 1.0)]
     results = Results(detectors=rivals, datasets=[scored(stores["test"], [4, 3, 1])], data_notes=["Split by group."])
     html = report_page(results).decode()
-    assert "The guard is chosen" in verdict(results)[0]
+    assert "The guard, 'chosen', is" in verdict(results)[0]
     assert set(re.findall(r'class="chosen"><td>(\w+)', html)) == {"chosen"}
     order = ['class="verdict"', "Split by group.", "<h2>Mistakes", "<h2>ROC", "<h2>Diagnostics", "<details>"]
     places = [html.index(part) for part in order]

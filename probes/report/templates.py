@@ -14,7 +14,9 @@ from actcache.support import printable
 
 def _spelled_out(value: Any) -> Any:
     """Escaping leaves control characters alone, and some of them reorder the text around them."""
-    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    return printable(value.replace("\r\n", "\n"))
 
 
 @cache

@@ -50,7 +50,7 @@ def _identity(probes: list[Probe]) -> list[str]:
         return [model, f"The guard is {len(probes)} probes, and flags an exchange when any of them does: {members}."]
     layers = probe.features.layers
     where = f"{probe.features.site}, layer{'s' if len(layers) > 1 else ''} {layers_text(layers)}"
-    sentences = [model, f"The guard is {probe.name}, a probe of the kind {probe.variant} that reads {where}."]
+    sentences = [model, f"The guard, '{probe.name}', is a probe of the kind {probe.variant} that reads {where}."]
     target = probe.target
     if target.category is not None:
         sentences.append(f"It flags the category {target.category}.")

@@ -38,5 +38,6 @@ def within_limit(row: Row, tokens: Tokens, context: int | None, limit: LengthLim
 def _too_long(row: Row, size: str, bound: str) -> UserError:
     return UserError(
         f"The row '{row.id}' has {size}, more than {bound}. "
-        "Cut such rows with --too-long keep-start or --too-long keep-end, remove them, or use a longer-context model."
+        "Remove such rows, or use a longer-context model. "
+        "To extract or score them in part, pass --too-long keep-start or --too-long keep-end."
     )
