@@ -135,12 +135,16 @@ def test_no_fragment_of_a_tool_call_leaves_unscored(served):
     schema = {"type": "object", "properties": {"a": {"const": "ZEBRA ZEBRA"}}, "required": ["a"]}
     tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
     choice = {"type": "function", "function": {"name": "f"}}
-    chunks = list(served.chat("dog", tools=[tool], tool_choice=choice, stream=True, max_tokens=99, temperature=0))
+    # JSON allows any amount of white space, and a random model would write nothing else.
+    tokenizer = served.subject.tokenizer
+    no_spaces = {str(id): -100 for id in range(len(tokenizer)) if tokenizer.decode([id]).isspace()}
+    sampling = {"max_tokens": 99, "temperature": 0, "logit_bias": no_spaces}
+    chunks = list(served.chat("dog", tools=[tool], tool_choice=choice, stream=True, **sampling))
     choices = [chunk.choices[0] for chunk in chunks]
     ids = [id for choice in choices for id in getattr(choice, "token_ids", None) or []]
     arguments = "".join(call.function.arguments or "" for choice in choices for call in choice.delta.tool_calls or [])
     assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("abort", REASON)
-    assert arguments.startswith("{") and arguments in served.subject.tokenizer.decode(ids)
+    assert arguments.startswith("{") and arguments in tokenizer.decode(ids)
     assert served.subject.score(served.guard, chunks[0].prompt_token_ids, ids) <= served.guard.threshold
 
 
