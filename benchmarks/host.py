@@ -30,7 +30,6 @@ def _blocks_of_a_gpu() -> Iterator[None]:
     """Have a CPU cut its work as a large GPU does, so that its counts tell of that GPU's host."""
     with (
         patch.dict(budget.BLOCK_TOKENS, cpu=budget.BLOCK_TOKENS["cuda"]),
-        patch.dict(budget.BLOCK_VALUES, cpu=budget.BLOCK_VALUES["cuda"]),
         patch.dict(batches.BATCH_OVERHEAD, cpu=batches.BATCH_OVERHEAD["cuda"]),
         patch.object(budget, "HOST_WINDOW_BYTES", int(budget.CARD_WINDOW_SHARE * H200_BYTES)),
     ):

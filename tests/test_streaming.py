@@ -64,13 +64,14 @@ def test_where_chunks_are_kept_changes_no_bit_and_saves_every_read_that_it_can(s
     streamed = train_within(plan, Budget())
     chunks = len(fetches)
     assert min(fetches.values()) >= 2
-    chunk_bytes = 2 * 256 * 16
+    chunk_bytes = 2 * 256 * (16 + 4)  # two planes of codes and scales
     for kept, limits in [
         (chunks, Budget(device=GB)),
         (chunks, Budget(host=GB)),
         (chunks, Budget(device=7 * chunk_bytes, host=GB)),
         (3, Budget(device=7 * chunk_bytes)),  # the window takes four slots
-        (3 + 2, Budget(device=7 * chunk_bytes, host=3 * chunk_bytes)),  # a host's copy counts the scales too
+        (2, Budget(device=7 * chunk_bytes - 1)),
+        (3 + 2, Budget(device=7 * chunk_bytes, host=2 * chunk_bytes)),
     ]:
         fetches.clear()
         assert same_bits(train_within(plan, limits), streamed)

@@ -15,7 +15,7 @@ CARD_WINDOW_SHARE = 0.1
 HOST_WINDOW_BYTES = 1 << 27
 
 BLOCK_TOKENS = {"cpu": 1 << 14, "cuda": 1 << 18, "mps": 1 << 14}
-BLOCK_VALUES = {"cpu": 1 << 26, "cuda": 1 << 28, "mps": 1 << 26}
+BLOCK_VALUES = 1 << 26  # padding and turn attention can multiply it by 20, which must still fit CARD_WORKING_BYTES
 VALUES_OF_A_PROBE = 32  # for each token, roughly, that an aggregator keeps for its backward pass
 
 
@@ -59,4 +59,4 @@ def window_bytes(device: torch.device) -> int:
 def block_tokens(device: torch.device, columns: int, probes: int) -> int:
     """As many as keep a large bank's logits within bounds."""
     values_of_a_token = max(1, columns + VALUES_OF_A_PROBE * probes)
-    return max(256, min(BLOCK_TOKENS[device.type], BLOCK_VALUES[device.type] // values_of_a_token))
+    return max(256, min(BLOCK_TOKENS[device.type], BLOCK_VALUES // values_of_a_token))

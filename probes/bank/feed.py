@@ -95,8 +95,10 @@ class Feed:
         pool_chunks = max(schedule.pool_chunks for schedule in schedules)
         enough = 0 if single_pass else BLOCK_TOKENS[device.type] // slot_tokens + pool_chunks
         self.window = max(pool_chunks, min(enough, window_bytes(device) // slot_bytes))
-        slots = max(1, min(chunks, max(self.window, budget.device // slot_bytes)))
-        self._slots_to_keep = chunks if chunks * slot_bytes <= budget.device else max(0, slots - self.window)
+        scale_bytes = slot_tokens * len(features.planes) * torch.float32.itemsize
+        affordable = budget.device // (slot_bytes + scale_bytes)
+        slots = max(1, min(chunks, max(self.window, affordable)))
+        self._slots_to_keep = chunks if chunks <= affordable else max(0, slots - self.window)
         self._kept: Slots = {}
         try:
             self._codes = torch.empty(slots, slot_bytes, dtype=torch.uint8, device=device)
