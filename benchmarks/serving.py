@@ -149,7 +149,8 @@ def cuda_graph_row(probe: Probe, streams: int) -> list[str]:
         hooked.replay()
         return hooks.sums_NC.to("cpu", non_blocking=True)
 
-    if not hooks.sums_NC.isfinite().all():
+    guarded_step()
+    if not hooks.sums_NC[:streams].isfinite().all():
         raise click.ClickException("The hooks did not run.")
     rounds = [(gpu_ms(bare.replay), gpu_ms(guarded_step)) for _ in range(7)]
     bare_ms, guarded_ms = map(statistics.median, zip(*rounds, strict=True))
