@@ -4,13 +4,14 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
+import torch
 import transformers
 from click.testing import CliRunner
 
 import actcache
 from actcache import UserError
 from actcache.cli import main
-from actcache.extraction import ExtractSettings, machine, speed
+from actcache.extraction import ExtractSettings, machine, planning, speed
 from actcache.extraction.machine import Disk, Machine
 from actcache.extraction.speed import Workload, estimate, slow_store_warning
 from actcache.storage import Files, Folder
@@ -20,6 +21,15 @@ GB = 10**9
 LLAMA_8B = transformers.LlamaConfig(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)
 ALL_LAYERS = tuple(range(32))
 GPU = Machine("cuda", flops=700e12, disk=Disk(GB, GB, is_timed=True), card_memory=139 * GB, host_memory=125 * GB)
+
+
+@pytest.mark.parametrize(("device", "free"), [("cpu", None), ("cuda:0", 10), ("cuda:1", 20), ("spread", 30)])
+def test_free_memory_is_that_of_the_chosen_cards(monkeypatch, device, free):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", [(10, 80), (20, 80)].__getitem__)
+    monkeypatch.setattr(planning, "pick_device", torch.device)
+    assert planning._free_gpu_bytes(device) == free
 
 
 def test_the_forward_pass_counts_the_weights_that_a_token_meets():

@@ -18,6 +18,7 @@ from actcache.settings import SITES, pick
 from actcache.storage.files import Files
 from actcache.storage.locations import open_files
 from actcache.storage.memory import free_host_memory
+from actcache.support.devices import pick_device
 from actcache.support.options import settings_from
 from actcache.workers import Workers
 
@@ -100,9 +101,17 @@ def plan(
         model_bytes=model_bytes(extraction.spec, config),
         free_disk=files.free_bytes(),
         free_ram=free_host_memory(),
-        free_gpu=torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else None,
+        free_gpu=_free_gpu_bytes(chosen.device),
         workload=workload,
         _config=config,
         _settings=chosen,
         _files=files,
     )
+
+
+def _free_gpu_bytes(device: str) -> int | None:
+    """On the cards that the model would use, if they are on this machine."""
+    if device == "cpu" or not torch.cuda.is_available():
+        return None
+    cards = range(torch.cuda.device_count()) if device == "spread" else [pick_device(device).index]
+    return sum(torch.cuda.mem_get_info(card)[0] for card in cards)

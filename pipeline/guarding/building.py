@@ -110,6 +110,7 @@ def _rank(inputs: Inputs, model: str | os.PathLike, chosen: GuardSettings, folde
             folder.path,
             sites=chosen.sites,
             layers=chosen.layers,
+            device=chosen.device,
             revision=chosen.revision,
             trust_remote_code=chosen.trust_remote_code,
         )
