@@ -120,12 +120,13 @@ def _extraction_steps(space: Workspace, stores: StudyStores, trials: Sequence[Tr
             is_finished = stores.is_finished(slot)
             is_current = stores.is_current(slot)
             verb = "relabel or mend" if is_finished and not is_current else "extract"
+            disk_bytes = None
+            if not is_finished:
+                disk_bytes = _disk_bytes(space, stores, reading, slot.sites, slot.written_bytes())
             yield Step(
                 description=f"{model}: {verb} {','.join(slot.sites)} of {reading.name}",
                 done=is_current,
-                disk_bytes=None
-                if is_finished
-                else _disk_bytes(space, stores, reading, slot.sites, slot.written_bytes()),
+                disk_bytes=disk_bytes,
                 action=partial(stores.extract, slot),
             )
 

@@ -1,6 +1,7 @@
 """What `probes fit` prints when it has finished."""
 
 import csv
+import math
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,7 +55,9 @@ def _row(probe: Probe) -> list[str]:
 
 def _figure(value: float | str) -> str:
     """Three decimals. A CSV file has a blank where there is no figure."""
-    return "-" if value == "" or value != value else f"{float(value):.3f}"
+    if value == "" or math.isnan(float(value)):
+        return "-"
+    return f"{float(value):.3f}"
 
 
 def _transfer(probes: Sequence[Probe], out: str) -> str:
