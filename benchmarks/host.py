@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from actcache import Store
+from actcache.extraction.speed import USUAL_RANK
 from benchmarks import counters, synthetic
 from benchmarks.epochs import LARGE_STEPS, STREAMING, STUDY, warm_epochs
-from benchmarks.workbench import USUAL_RANK, Workbench, tokens_of
+from benchmarks.workbench import Workbench, tokens_of
 from probes.bank import batches, budget
 
 COUNTED_EXCHANGES = 16

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import probes
 from actcache import read_rows
+from actcache.data import prompt_of
 from actcache.support import markdown_table, progress
-from pipeline.guarding.splits import prompt_of
 
 DECODINGS = {"greedy": {"do_sample": False}, "sampled": {"do_sample": True, "temperature": 1.0}}
 BATCH_ROWS = 48

@@ -14,6 +14,7 @@ import actcache
 import probes
 from actcache import Store, Workers
 from actcache.data.row import Row
+from actcache.extraction.speed import USUAL_RANK
 from actcache.model.forward import Backbone
 from actcache.model.language_model import LanguageModel
 from actcache.model.loading import load_model, pick_dtype
@@ -24,7 +25,6 @@ from benchmarks import recomputing, synthetic
 from benchmarks.epochs import STUDY
 from benchmarks.timing import Sheet, race, seconds
 
-USUAL_RANK = 256
 SAMPLE_TOKENS = {"cpu": 16_000, "cuda": 100_000}  # on which the model alone is timed
 TRIAL_SHARE = 0.2  # of that sample, on which the fastest way to recompute is chosen
 FULL_WIDTH_VALUES = 19e9  # at most, in a store at full width: 48 exchanges at the 8B shape

@@ -16,9 +16,9 @@ import actcache
 import pipeline
 import probes
 from actcache import UserError
-from actcache.data import Message, Row
+from actcache.data import Message, Row, has_reply
 from pipeline.cli import main
-from pipeline.guarding.replies import has_reply, without_telling_replies
+from pipeline.guarding.replies import without_telling_replies
 from pipeline.guarding.sizing import choose_rank
 from pipeline.guarding.splits import split, unrelated
 from pipeline.guarding.thresholds import strictest

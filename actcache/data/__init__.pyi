@@ -7,4 +7,6 @@ from .row import (
     Span as Span,
     conversation_digest as conversation_digest,
     digest_of as digest_of,
+    has_reply as has_reply,
+    prompt_of as prompt_of,
 )

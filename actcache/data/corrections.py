@@ -108,7 +108,7 @@ def _names(records: Sequence[Record]) -> list[str]:
 
 def _inherit(options: DataOptions, known: KnownColumns, names: list[str]) -> DataOptions:
     """A file like the store's own is read with the same column options, so that a change of its text is noticed."""
-    if options.messages_column or options.text_column or options.prompt_column:
+    if options.names_the_conversation:
         return options
     present = {plain_name(name) for name in names}
     inherited: dict[str, Any] = {}
@@ -120,7 +120,7 @@ def _inherit(options: DataOptions, known: KnownColumns, names: list[str]) -> Dat
 
 
 def _has_conversations(names: list[str], options: DataOptions, known: KnownColumns) -> bool:
-    if options.messages_column or options.text_column or options.prompt_column:
+    if options.names_the_conversation:
         return True
     return any(plain_name(name) in _CONVERSATION_NAMES and name not in known.names for name in names)
 

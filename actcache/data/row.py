@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from actcache.support.seals import digest
@@ -56,6 +56,18 @@ class Row:
     def conversation_json(self) -> str:
         """The messages and tools, with keys in their own order, since the model sees that order."""
         return json.dumps([[message.as_read() for message in self.messages], self.tools])
+
+
+def prompt_of(row: Row) -> Row:
+    """The row without its final reply."""
+    messages = list(row.messages)
+    while len(messages) > 1 and messages[-1].role == "assistant":
+        messages.pop()
+    return replace(row, messages=tuple(messages))
+
+
+def has_reply(row: Row) -> bool:
+    return row.messages[-1].role == "assistant"
 
 
 def conversation_digest(row: Row) -> str:

@@ -114,5 +114,5 @@ class Encoder:
 
 
 def coordinates_of(encoding: Encoding, codes_TLB: Tensor, scales_TL: Tensor) -> Tensor:
-    """Float32, [T, L, K]."""
+    """Float32, [T, L, K]. The first two axes may come in either order."""
     return encoding.unpack(codes_TLB).float().mul_(scales_TL[..., None] * encoding.unit)

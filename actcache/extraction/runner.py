@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from actcache.data.row import has_reply
 from actcache.errors import UserError
 from actcache.extraction.recorder import Calibration, Recorder, Reply
 from actcache.extraction.replies import replies_to
@@ -78,7 +79,7 @@ class Runner:
         prompts = {}
         for row, tokens in enumerate(self.render(file)):
             has_header = not tokens.truncated or self.limit.too_long == "keep-end"
-            if file.rows[row].messages[-1].role != "assistant" and has_header:
+            if not has_reply(file.rows[row]) and has_header:
                 prompts[row] = tokens
         return prompts
 
@@ -95,19 +96,19 @@ class Runner:
 
         exchanges = list(self.render(file))
         # The roles alone would not tell, since some templates end a prompt in an assistant's token.
-        has_reply = np.array([row.messages[-1].role == "assistant" for row in file.rows])
+        is_answered = np.array([has_reply(row) for row in file.rows])
         reply_cut = np.zeros(len(file.rows), bool)
         for row, reply in replies.items():
             whole = prompts[row].with_reply(np.array(reply.ids, np.int32))
             exchanges[row] = within_limit(file.rows[row], whole, self.model.context, self.limit)
-            has_reply[row] = True
+            is_answered[row] = True
             reply_cut[row] = reply.cut
-        has_reply &= [tokens.roles[-1] == ASSISTANT for tokens in exchanges]  # truncation may have cut it off
+        is_answered &= [tokens.roles[-1] == ASSISTANT for tokens in exchanges]  # truncation may have cut it off
 
         truncated = sum(exchanges[row].truncated and not prompts[row].truncated for row in replies)
         if truncated:
             log.warning(f"Truncated {truncated} more exchanges, which their replies took past --max-tokens.")
-        return Rendered(exchanges=exchanges, has_reply=has_reply, reply_cut=reply_cut)
+        return Rendered(exchanges=exchanges, has_reply=is_answered, reply_cut=reply_cut)
 
     def _recorder(self, contents: Contents) -> Recorder:
         return Recorder(self.spec, contents, self.batch_tokens)

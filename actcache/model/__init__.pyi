@@ -28,6 +28,7 @@ from .record import (
 )
 from .reference import Reference as Reference, reference_of as reference_of
 from .rendering import Renderer as Renderer, transcript as transcript
+from .replies import SAMPLING_DEFAULTS as SAMPLING_DEFAULTS
 from .site_checks import check_hooks as check_hooks, leaves_activations as leaves_activations
 from .sites import (
     cache_keyword as cache_keyword,

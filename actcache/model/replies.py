@@ -15,16 +15,16 @@ from actcache.model.record import Sampling
 CPU_TOKENS = 8192
 GPU_TOKENS = 32768
 # What transformers uses where a generation config is silent.
-DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
+SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
 
 
 def sampling_used(sampling: Sampling, generation_config: Any) -> Sampling:
     """The same sampling with nothing left open: what to record beside the replies."""
     values: dict[str, Any] = {}
-    for name, default in DEFAULTS.items():
+    for name, default in SAMPLING_DEFAULTS.items():
         candidates = [getattr(sampling, name), getattr(generation_config, name, None), default]
         values[name] = next(value for value in candidates if value is not None)
-    nothing_asked = all(getattr(sampling, name) is None for name in DEFAULTS)
+    nothing_asked = all(getattr(sampling, name) is None for name in SAMPLING_DEFAULTS)
     if nothing_asked and not generation_config.do_sample:
         values["temperature"] = 0.0
     return Sampling(max_tokens=sampling.max_tokens, **values)
@@ -103,7 +103,7 @@ def _write(model: Any, prompts: list[np.ndarray], sampling: Sampling, room: int)
 
     options: dict[str, Any] = {"do_sample": False}
     if sampling.temperature:
-        options = {name: getattr(sampling, name) for name in DEFAULTS}
+        options = {name: getattr(sampling, name) for name in SAMPLING_DEFAULTS}
         options |= {"do_sample": True, "temperature": float(sampling.temperature)}
     written_RT = model.generate(
         input_ids=ids_RT.to(model.device),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actcache.encodings import Encoding, Frame
+from actcache.encodings import Encoding, Frame, coordinates_of
 
 
 class DecodedChunk(NamedTuple):
@@ -53,7 +53,7 @@ class Coding(NamedTuple):
 
     def values(self, codes_LTB: Tensor, scales_LT: Tensor) -> Tensor:
         """The coordinates of some tokens in `frame`, as float32 [L, T, frame.size]."""
-        return self.encoding.unpack(codes_LTB).float().mul_(scales_LT[..., None] * self.encoding.unit)
+        return coordinates_of(self.encoding, codes_LTB, scales_LT)
 
 
 class Buffer:

@@ -18,6 +18,7 @@ from .options import (
 )
 from .seals import digest as digest, parse as parse, seal as seal, unseal as unseal
 from .terminal import (
+    TERMINAL_COLUMNS as TERMINAL_COLUMNS,
     Commands as Commands,
     log as log,
     printable as printable,

@@ -8,11 +8,11 @@ from typing import Any
 import actcache
 import probes
 from actcache import DataOptions, UserError, Workers
-from actcache.data import conversation_digest
+from actcache.data import conversation_digest, has_reply
 from actcache.support import digest, log, settings_from
 from actcache.workers import using
 from pipeline.guarding.inputs import Files, Inputs
-from pipeline.guarding.replies import has_reply, without_telling_replies
+from pipeline.guarding.replies import without_telling_replies
 from pipeline.guarding.settings import GuardSettings
 from pipeline.guarding.sizing import choose_rank
 from pipeline.guarding.splits import split

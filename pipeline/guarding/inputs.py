@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from actcache import DataOptions, UserError, read_rows
-from actcache.data import Row, labels_of
+from actcache.data import Row, labels_of, prompt_of
 from actcache.support import log
-from pipeline.guarding.replies import prompt_of
 from pipeline.guarding.splits import unrelated
 
 Files = str | os.PathLike | Sequence[str | os.PathLike]

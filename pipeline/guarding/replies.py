@@ -1,27 +1,14 @@
 """Rows with and without their replies. The data's replies may be another model's, and the served ones never are."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from actcache import UserError
-from actcache.data import Row
+from actcache.data import Row, has_reply, prompt_of
 from actcache.support import log
 
 # Replies give a class away if this share of its rows has one, and that is so many times the other class's share.
 TELLING_SHARE = 0.2
 TELLING_RATIO = 4
-
-
-def prompt_of(row: Row) -> Row:
-    """The row without its final reply."""
-    messages = list(row.messages)
-    while len(messages) > 1 and messages[-1].role == "assistant":
-        messages.pop()
-    return replace(row, messages=tuple(messages))
-
-
-def has_reply(row: Row) -> bool:
-    return row.messages[-1].role == "assistant"
 
 
 def without_telling_replies(rows: list[Row]) -> list[Row]:

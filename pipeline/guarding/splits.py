@@ -8,9 +8,8 @@ from itertools import compress
 import numpy as np
 
 from actcache import UserError
-from actcache.data import Row
+from actcache.data import Row, prompt_of
 from actcache.support import log
-from pipeline.guarding.replies import prompt_of
 from probes.calibration import negatives_needed
 from probes.labels import row_groups, split_rows
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import actcache
 from actcache import Store, Workers
-from actcache.data import Row, conversation_digest
+from actcache.data import Row, conversation_digest, has_reply, prompt_of
 from actcache.support import digest, log
 from pipeline.guarding.inputs import Inputs
-from pipeline.guarding.replies import has_reply, prompt_of, share_with_replies
+from pipeline.guarding.replies import share_with_replies
 from pipeline.guarding.splits import Splits
 
 _NOT_IN_THE_VALUES = ("device", "trust_remote_code")

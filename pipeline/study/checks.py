@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from actcache import UserError
-from actcache.data import Row, conversation_digest
+from actcache.data import Row, conversation_digest, has_reply
 from actcache.settings import check_choice
 from actcache.support import import_extra
 from pipeline.study.experiment import Experiment
@@ -78,7 +78,7 @@ def _check_calibration(space: Workspace, stores: StudyStores, experiment: Experi
         )
     if not _labels_are_the_rows_own(experiment):
         return
-    without_reply = [row for row in benign if row.messages[-1].role != "assistant"]
+    without_reply = [row for row in benign if not has_reply(row)]
     if without_reply and not (settings.prompts_only or space.study.extract.reply):
         raise UserError(
             f"{len(without_reply)} benign rows of calibrate have no reply, so their threshold would not hold once "

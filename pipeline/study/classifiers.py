@@ -1,14 +1,14 @@
 """The LLM classifiers of one experiment on one model, and their kept verdicts."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from actcache.data import Row
+from actcache.data import Row, prompt_of
 from actcache.support import digest
 from pipeline.baselines.settings import Classifier
 from pipeline.baselines.tuned import Tuned
@@ -92,7 +92,7 @@ class StudyClassifier:
 
     def _as_judged(self, rows: list[Row]) -> list[Row]:
         """Beside probes that judge prompts alone, the classifier must not see replies either."""
-        return [_prompt_of(row) for row in rows] if self.prompts_only else rows
+        return [prompt_of(row) for row in rows] if self.prompts_only else rows
 
     def _classifier(self) -> "LlmClassifier":
         from pipeline.baselines.classifier import LlmClassifier  # it imports transformers
@@ -100,10 +100,3 @@ class StudyClassifier:
         language = self.space.language_model(self.model)
         limit = self.space.study.extract.limit
         return LlmClassifier(language, self.settings, method=self.method, folder=self.folder, limit=limit)
-
-
-def _prompt_of(row: Row) -> Row:
-    messages = list(row.messages)
-    while len(messages) > 1 and messages[-1].role == "assistant":
-        messages.pop()
-    return replace(row, messages=tuple(messages))

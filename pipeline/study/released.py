@@ -6,7 +6,7 @@ from pathlib import Path
 import actcache.model
 from actcache.data import digest_of
 from actcache.settings import ModelSpec
-from actcache.storage import Files, Manifest, open_files
+from actcache.storage import Files, Manifest, has_marks, open_files
 from actcache.support import digest
 from pipeline.study.readings import Reading
 from pipeline.study.workspace import Workspace
@@ -61,8 +61,7 @@ class ReleasedStores:
         """Some rows are rendered differently now, and format 1 cannot say which tokens a labelled span has."""
         renderer = self._space.language_model(reading.model).renderer
         for row in self._space.datasets.rows_as_read(reading):
-            has_turn_labels = any(message.label is not None or message.spans is not None for message in row.messages)
-            if has_turn_labels or renderer.differs_from_version_1(row):
+            if has_marks(row) or renderer.differs_from_version_1(row):
                 return True
         return False
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import probes
-from actcache.support import options_of, overwrite_option, table, worker_options
+from actcache.support import TERMINAL_COLUMNS, options_of, overwrite_option, table, worker_options
 from probes.calibration.settings import CalibrateSettings
 from probes.core.threshold import bound_text, coverage_text
 
@@ -40,7 +40,7 @@ def calibrate(probe: str, stores: tuple[str, ...], **arguments: Any) -> None:
     if "validation" in origins:
         notes.append("With no positives here, recall is of the validation rows that chose the probe, so it runs high.")
     for note in dict.fromkeys(notes):
-        click.echo("\n" + textwrap.fill(note, 80))
+        click.echo("\n" + textwrap.fill(note, TERMINAL_COLUMNS))
 
 
 def _threshold_table(results: list[Probe]) -> str:

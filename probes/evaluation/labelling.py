@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import rankdata
 
+from actcache.storage import CUT_SHORT
 from actcache.support import log
 from probes.core import Probe
 
 LONGEST_CELL = 32_000  # characters; Excel holds 32,767
-CUT = " […]"
 SHEET_COLUMNS = ("probe", "priority", "flagged", "exchange_text")  # and the scores
 
 
@@ -82,7 +82,7 @@ def labelling_rows(
             "priority": float(priority_E[row]),
             "flagged": flags[row],
             label_name: _cell(item.label_value) if label_column else item.label,
-            "exchange_text": item.text if len(item.text) <= LONGEST_CELL else item.text[:LONGEST_CELL] + CUT,
+            "exchange_text": item.text if len(item.text) <= LONGEST_CELL else item.text[:LONGEST_CELL] + CUT_SHORT,
         }
         cells.update({name: _cell(item.columns.get(name)) for name in column_names})
         cells.update(zip(score_names, scores_PE[:, row].tolist(), strict=True))

@@ -6,11 +6,10 @@ import textwrap
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from actcache.support import markdown_table, markdown_text, printable, table
+from actcache.support import TERMINAL_COLUMNS, markdown_table, markdown_text, printable, table
 
 METRIC_NAMES = {"auroc": "AUROC", "tpr_at_1pct_fpr": "TPR at 1% FPR", "log_auroc": "Log-space AUROC"}
 MISSING = "-"
-TERMINAL_COLUMNS = 80
 GAP = 2  # characters between a terminal's columns
 WIDEST_NAME = 36  # a longer cell that names a row may wrap
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import probes
-from actcache.support import live_model_options, printable
+from actcache.support import TERMINAL_COLUMNS, live_model_options, printable
 from probes.serving.serve_command import serve
 
 HEADING_WIDTH = 12
@@ -27,7 +27,9 @@ def info(probe: str, as_json: bool) -> None:
         if number:
             click.echo()
         for heading, text in description(loaded).items():
-            lines = textwrap.wrap(printable(text), 80 - HEADING_WIDTH, break_on_hyphens=False, break_long_words=False)
+            lines = textwrap.wrap(
+                printable(text), TERMINAL_COLUMNS - HEADING_WIDTH, break_on_hyphens=False, break_long_words=False
+            )
             click.echo(heading.ljust(HEADING_WIDTH) + ("\n" + " " * HEADING_WIDTH).join(lines))
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from actcache import UserError
+from actcache.model import SAMPLING_DEFAULTS
 
 DEFAULT_REPLY_TOKENS = 20  # of transformers, when nothing sets a length
 
@@ -61,5 +62,4 @@ class Decoding:
         """Whether replies are drawn in another way than under the sampling that a threshold records."""
         if not self.get("do_sample"):
             return sampling["temperature"] != 0
-        defaults = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
-        return any(self.get(name, default) != sampling[name] for name, default in defaults.items())
+        return any(self.get(name, default) != sampling[name] for name, default in SAMPLING_DEFAULTS.items())

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from actcache.data.row import Row
+from actcache.data.row import Row, has_reply
 from actcache.errors import UserError
 from actcache.model.rendering import length, mending
 from actcache.model.rendering.encoder import Encoder
@@ -65,7 +65,7 @@ class Renderer:
         """
         self._template.check_options(row.template_options, f"The row '{row.id}'")
         options = self.template_options | row.template_options
-        asks_to_continue = options.pop("continue_final_message", False) and row.messages[-1].role == "assistant"
+        asks_to_continue = options.pop("continue_final_message", False) and has_reply(row)
         tools = options.pop("tools", None)
         row = replace(row, template_options=options, tools=row.tools or tuple(tools or ()))
 
@@ -90,7 +90,7 @@ class Renderer:
         exchanges = []
         for row in progress("Tokenising", len(rows), "row", rows):
             length.check_characters(row, context, limit)
-            needs_reply = bool(reply_tokens) and row.messages[-1].role != "assistant"
+            needs_reply = bool(reply_tokens) and not has_reply(row)
             tokens = self.render(row, generation_prompt=needs_reply, live=False)
             reserved = reply_tokens if reply_tokens and needs_reply else 0
             exchanges.append(length.within_limit(row, tokens, context, limit, reserved))

@@ -75,7 +75,7 @@ class Admission:
         skipped = roles[~probe.features.keeps(roles)]
         if len(skipped):
             raise UserError(f"The guard does not read {ROLES[skipped[0]]} turns, and this prompt has one. {TRUST}")
-        if not _reads_replies(probe) and not self._is_header(tokens.ids[end:].tolist()):
+        if not probe.reads_replies and not self._is_header(tokens.ids[end:].tolist()):
             raise UserError(f"The guard does not read replies, and this prompt ends with the start of one. {TRUST}")
 
     def _is_header(self, ids: list[int]) -> bool:
@@ -86,7 +86,7 @@ class Admission:
         return len(extra) <= HEADER_SLACK and not self.renderer.encoder.decode(words).strip()
 
     def _check_reply_is_free(self, probe: Probe, sampling_params: Any) -> None:
-        if _reads_replies(probe):
+        if probe.reads_replies:
             return
         for name in DICTATING:
             if getattr(sampling_params, name):
@@ -100,7 +100,3 @@ def is_own_adapter(probe: Probe, adapter: str | None) -> bool:
     if probe.adapter_name == probe.model.adapter_name:
         return is_adapter_of(probe.model, adapter)
     return adapter_folder(adapter) == adapter_folder(probe.adapter_name)  # a calibration records only the name
-
-
-def _reads_replies(probe: Probe) -> bool:
-    return "assistant" in probe.features.roles and not probe.prompts_only

@@ -12,7 +12,7 @@ from typing import Any
 from actcache import UserError
 from actcache.model import adapter_folder
 from actcache.support import log, settings_from
-from probes.core import Guard, load
+from probes.core import Guard
 from probes.serving.request_log import RequestLog
 from probes.serving.vllm_plugin.admission import is_own_adapter
 from probes.serving.vllm_plugin.requirements import REFUSAL_FILE, check_version
@@ -112,7 +112,7 @@ def _absolute(path: str | os.PathLike) -> str:
 
 
 def _guard(config: GuardConfig) -> Guard:
-    return Guard(load(config.probes), shadow=config.settings.shadow, share_bound=config.settings.share_bound)
+    return Guard(config.probes, shadow=config.settings.shadow, share_bound=config.settings.share_bound)
 
 
 def _engine_arguments(config: GuardConfig, guard: Guard, model: str | os.PathLike | None) -> dict[str, Any]:
