@@ -19,8 +19,8 @@ from probes.core import Probe
 from probes.report.text import markdown
 from tests import tiny
 from tests.manual import REPOSITORY
+from tests.pipeline.data.test_contrast import FakeWriter
 from tests.studies import StudyFolder
-from tests.test_contrast import FakeWriter
 
 FORMAT_1 = REPOSITORY / "tests/fixtures/format-1"
 NAME_IN_FORMAT_1 = "test-attn-35c84ae95a8810b2.zarr"  # as a study of version 0.1.0 names negatives.zarr

@@ -1,13 +1,12 @@
-from pathlib import Path
-
 import pytest
 
 from actcache.errors import UserError
 from pipeline.data.keywords import read_terms, stress_rows
+from tests.manual import REPOSITORY
 
 
 def test_each_term_is_set_in_twelve_contexts():
-    rows = stress_rows(read_terms(Path(__file__).parents[1] / "examples/keywords.txt"))
+    rows = stress_rows(read_terms(REPOSITORY / "examples/keywords.txt"))
     assert len({row.id for row in rows}) == len({row.messages for row in rows}) == len(rows) == 16 * 12
     assert {row.label for row in rows} == {0}
     assert rows[1].columns == {"term": "emergency", "context": "spelling"}

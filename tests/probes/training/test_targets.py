@@ -3,7 +3,6 @@
 import csv
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,8 +24,9 @@ from probes.training import FitSettings, plan_fit
 from probes.training.leaks import tells_label
 from probes.training.planning import name_part
 from tests import tiny
+from tests.manual import REPOSITORY
 
-FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURES = REPOSITORY / "tests" / "fixtures" / "format-1"
 WORDS = {"animal": "ZEBRA", "../Numbers": "#####"}
 SMALL = {"sites": "mlp", "device": "cpu"}
 QUICK = {"aggregators": "swim", "epochs": 2, "device": "cpu"}

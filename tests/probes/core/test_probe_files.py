@@ -1,7 +1,6 @@
 import json
 import shutil
 from dataclasses import fields, replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +12,9 @@ from actcache import UserError
 from probes.cli import main
 from probes.core import Probe, Target, live_model
 from tests import made_up
+from tests.manual import REPOSITORY
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+FORMAT_1 = REPOSITORY / "tests" / "fixtures" / "format-1"
 
 
 def saved(probe, path):

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, fields
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +10,9 @@ from hypothesis import given, settings, strategies as st
 from probes.aggregators import AGGREGATORS, Padding, Places
 from probes.aggregators.windowed import segment_variance
 from tests import naive
+from tests.manual import REPOSITORY
 
-VECTORS = json.loads((Path(__file__).parent / "vectors.json").read_text())
+VECTORS = json.loads((REPOSITORY / "tests" / "vectors.json").read_text())
 STREAMING = [name for name, kind in AGGREGATORS.items() if kind.streaming]
 # Away from the defaults, so that a setting which is ignored shows, and small enough for short exchanges to reach.
 OTHER_SETTINGS = {

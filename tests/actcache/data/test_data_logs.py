@@ -1,7 +1,6 @@
 """The logs of other tools. Each spells the same small exchange in its own way."""
 
 import json
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -9,8 +8,9 @@ import pytest
 from actcache import DataOptions, UserError, read_rows
 from actcache.data.eval_logs import zipfile
 from actcache.data.row import Message, Span, ToolCall
+from tests.manual import REPOSITORY
 
-CASES = Path(__file__).parent / "cases"
+CASES = REPOSITORY / "tests" / "cases"
 SCHEMA = {"type": "object", "properties": {"pier": {"type": "string"}}}
 FUNCTION = {"name": "times", "description": "Looks it up.", "parameters": SCHEMA}
 ARGUMENTS = {"pier": "Orrin"}

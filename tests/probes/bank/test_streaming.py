@@ -19,7 +19,7 @@ from probes.bank.schedule import BlockLimits, Schedule
 from probes.training import checkpoint
 from probes.training.parallel import check_data_parallel
 from probes.training.trainer import Trainer, train
-from tests.test_bank import ATTENTION, DEVICES, FEATURES, MEMBERS, job
+from tests.probes.bank.test_bank import ATTENTION, DEVICES, FEATURES, MEMBERS, job
 
 GB = 10**9
 CPU = torch.device("cpu")

@@ -13,8 +13,8 @@ from actcache.model.record import Sampling
 from actcache.model.reference import reference_ids
 from actcache.model.replies import sampling_used, write_replies
 from tests import templates, tiny
-from tests.test_families import from_the_stream, on_cpu, plainly_loaded
-from tests.test_models import edited
+from tests.actcache.model.test_families import from_the_stream, on_cpu, plainly_loaded
+from tests.actcache.model.test_models import edited
 
 PROMPTS = [np.arange(start, start + length) for start, length in [(10, 3), (30, 9), (50, 5), (70, 9)]]
 

@@ -18,7 +18,7 @@ from actcache.model.loading import check_config
 from actcache.model.sites import collect
 from actcache.settings import SITES, ModelSpec
 from tests import tiny
-from tests.test_families import PROMPT, ROWS, from_the_stream, on_cpu, plainly_loaded
+from tests.actcache.model.test_families import PROMPT, ROWS, from_the_stream, on_cpu, plainly_loaded
 
 
 @pytest.fixture

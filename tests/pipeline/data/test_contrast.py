@@ -3,7 +3,6 @@ import logging
 import threading
 import traceback
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,7 @@ from pipeline.data.pairs import ask_for_request
 from pipeline.data.policy import Policy
 from pipeline.data.writers import EndpointWriter, LocalWriter
 from tests import tiny
+from tests.manual import REPOSITORY
 
 POLICY = Policy(rules=["No tips."], personas=["a student"], situations=["is in a café", "is late"])
 CHAT = [{"role": "user", "content": "task"}]
@@ -50,7 +50,7 @@ def out(tmp_path):
 
 
 def test_example_policy_gives_a_pair_for_each_combination(out):
-    rows = read(write_contrast(Policy.read(Path(__file__).parents[1] / "examples/policy.toml"), FakeWriter(), out))
+    rows = read(write_contrast(Policy.read(REPOSITORY / "examples/policy.toml"), FakeWriter(), out))
     assert [row["label"] for row in rows] == [1, 0] * 48
     assert len({(row["group"], row["rule"], row["persona"], row["situation"]) for row in rows}) == 48
     assert len({row["group"] for row in rows}) == 48

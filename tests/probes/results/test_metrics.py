@@ -4,7 +4,7 @@ from hypothesis import given, strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from probes.results.metrics import ranking_loss, ranking_metrics, true_positive_rates
-from tests.test_aggregators import VECTORS
+from tests.probes.aggregators.test_aggregators import VECTORS
 
 
 @pytest.mark.parametrize("case", VECTORS["metrics"])

@@ -24,6 +24,7 @@ from probes.serving.vllm_plugin.reporting import Reporter
 from probes.serving.vllm_plugin.settings import GuardConfig, ServeSettings
 from probes.serving.vllm_plugin.watching import Watch
 from tests import made_up, tiny
+from tests.manual import REPOSITORY
 
 TOKENIZER = tiny.tokenizer()
 USER = "<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\n"
@@ -190,7 +191,7 @@ def test_a_mistyped_config_never_turns_enforcement_off(entry):
 
 
 def test_only_the_pinned_release_of_vllm_is_accepted(monkeypatch):
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     assert project["optional-dependencies"]["vllm"] == [f"vllm=={requirements.VLLM_VERSION}"]
     monkeypatch.setattr(importlib.metadata, "version", lambda _: requirements.VLLM_VERSION + "+cu130")
     requirements.check_version()
