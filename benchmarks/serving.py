@@ -21,8 +21,13 @@ from probes.core import Features, Probe
 from probes.core.projection import Projection
 from probes.serving import Scorer
 from probes.serving.vllm_plugin.hooks import ProjectingHooks
-from probes.serving.vllm_plugin.prefixes import PrefixLogits, Trail
-from probes.serving.vllm_plugin.watching import Held, Piece, Watcher
+from probes.serving.vllm_plugin.scoring import (
+    HeldOutput,
+    PrefixCursor,
+    PrefixLogitCache,
+    ProjectedTokens,
+    RequestScorer,
+)
 
 CONFIG = SimpleNamespace(model_type="llama", hidden_size=4096, intermediate_size=14336, num_hidden_layers=32)
 STREAMS = (1, 64, 256)
@@ -55,21 +60,25 @@ def random_probe(kind: str) -> Probe:
 
 def scoring_ms(probe: Probe, streams: int) -> float:
     """CPU time in vLLM's scheduler: keeping the logits for the prefix cache, scoring, holding and releasing."""
-    prefixes = PrefixLogits(BLOCK_SIZE, capacity=10**6, is_cached=lambda _block: True)
-    watcher = Watcher(Scorer(probe, rows=0), prefixes, shadow=False)
+    prefixes = PrefixLogitCache(BLOCK_SIZE, capacity=10**6, is_cached=lambda _block: True)
+    scorer = RequestScorer(Scorer(probe, rows=0), prefixes, shadow=False)
     prompt = Tokens(ids=np.zeros(PROMPT_TOKENS, np.int32), roles=np.full(PROMPT_TOKENS, ROLES.index("user")), opening=0)
     blocks = (PROMPT_TOKENS + STEPS) // BLOCK_SIZE
-    watches = [watcher.open(prompt, Trail([(stream, block) for block in range(blocks)])) for stream in range(streams)]
+    states = [
+        scorer.open(prompt, PrefixCursor([(stream, block) for block in range(blocks)])) for stream in range(streams)
+    ]
     sums_RTC = np.random.default_rng(0).normal(size=(streams, PROMPT_TOKENS + STEPS, len(probe.bias))).astype("float32")
-    watcher.read([Piece(watch, 0, sums_RTC[row, :PROMPT_TOKENS]) for row, watch in enumerate(watches)])
+    scorer.read([ProjectedTokens(state, 0, sums_RTC[row, :PROMPT_TOKENS]) for row, state in enumerate(states)])
 
     start = time.process_time()
     for position in range(PROMPT_TOKENS, PROMPT_TOKENS + STEPS):
-        watcher.read([Piece(watch, position, sums_RTC[row, position, None]) for row, watch in enumerate(watches)])
-        for watch in watches:
-            if not watcher.must_stop(watch):
-                watcher.release(watch)
-            watch.held.append(Held(output=None, needs=position + 2))
+        scorer.read(
+            [ProjectedTokens(state, position, sums_RTC[row, position, None]) for row, state in enumerate(states)]
+        )
+        for state in states:
+            if not scorer.must_stop(state):
+                scorer.release(state)
+            state.held.append(HeldOutput(output=None, needs=position + 2))
     return 1000 * (time.process_time() - start) / STEPS
 
 

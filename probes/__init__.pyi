@@ -4,5 +4,5 @@ from .evaluation import EvalSet as EvalSet, evaluate as evaluate, score as score
 from .report import explain as explain
 from .results import Results as Results
 from .serving import Monitor as Monitor, Scorer as Scorer, chat as chat, info as info
-from .serving.vllm_plugin.launching import serve as serve, vllm_arguments as vllm_arguments
+from .serving.vllm_plugin.launch import serve as serve, vllm_arguments as vllm_arguments
 from .training import fit as fit

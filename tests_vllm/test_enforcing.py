@@ -117,8 +117,8 @@ class TestWhenNothingIsFlagged:
 
     def test_a_score_that_is_not_finite_ends_only_its_request(self, lenient, qwen, monkeypatch):
         llm, log = lenient
-        watcher = scheduler_of(llm)._watcher
-        read = watcher.read
+        scorer = scheduler_of(llm)._scorer
+        read = scorer.read
         doomed = qwen.ids("a longer one")
 
         def spoil_third_token(pieces):
@@ -127,14 +127,14 @@ class TestWhenNothingIsFlagged:
                     piece.sums_TC[:] = float("nan")
             read(pieces)
 
-        monkeypatch.setattr(watcher, "read", spoil_third_token)
+        monkeypatch.setattr(scorer, "read", spoil_third_token)
         failed, other = generate(llm, [doomed, qwen.ids("a")], {"ignore_eos": True})
         assert (len(failed.outputs[0].token_ids), failed.outputs[0].finish_reason) == (2, "error")
         assert (len(other.outputs[0].token_ids), other.outputs[0].finish_reason) == (8, "length")
         assert [record.outcome for record in read_log(log)][-2:] == ["failed", "length"]
 
     def test_the_self_test_notices_one_dead_hook(self, lenient):
-        from probes.serving.vllm_plugin.self_test import run_self_test
+        from probes.serving.vllm_plugin.worker import run_self_test
 
         def without_a_hook(worker):
             hooks = worker.get_model().model.layers[1]._forward_hooks

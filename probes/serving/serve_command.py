@@ -7,7 +7,7 @@ import click
 
 import probes
 from actcache.support import options_of
-from probes.serving.vllm_plugin.settings import ServeSettings
+from probes.serving.vllm_plugin.config import ServeSettings
 
 
 @click.command(context_settings={"ignore_unknown_options": True})

@@ -2,13 +2,13 @@
 
 The `Worker` hooks the model, and sends each token's probe logits along with vLLM's own output of a step. The
 `Scheduler` scores them, and holds each generated token back until it has passed. The logic is in modules that do not
-import vLLM: `hooks`, `admission`, `watching`, `prefixes` and `reporting`.
+import vLLM: `hooks`, `requests` and `scoring`.
 """
 
 import importlib
 from typing import Any
 
-from probes.serving.vllm_plugin.requirements import check_version
+from probes.serving.vllm_plugin.config import check_version
 
 
 def __getattr__(name: str) -> Any:

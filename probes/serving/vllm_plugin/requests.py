@@ -1,10 +1,12 @@
-"""Which requests a guard can judge.
+"""Which requests a guard can judge, and what is logged of each.
 
 The engine sees only token ids, and a client chooses them: it can type a template's control tokens, or send ids.
 So a role proves nothing, and a request is refused if it holds text that a probe of prompts would skip.
 """
 
+import math
 import re
+from datetime import UTC, datetime
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,13 +16,18 @@ from actcache import UserError
 from actcache.data import read_row
 from actcache.model import Renderer, Tokens, adapter_folder, is_adapter_of
 from actcache.settings import ROLES
-from probes.core import Probe, prompt_length
+from probes.core import Guard, Probe, prompt_length
+from probes.serving.request_log import LoggedRequest, LoggedScore, Outcome
+from probes.serving.vllm_plugin.config import ServeSettings
+from probes.serving.vllm_plugin.scoring import RequestState
 
 BEAM = re.compile(r"-beam-\d+(-[0-9a-f]{8})?$")  # how vLLM's server names each step of a beam search
 # Sampling settings with which a client can dictate the start of a reply, word for word.
 DICTATING = ("structured_outputs", "logit_bias", "allowed_token_ids", "trace_decode_token_ids")
 HEADER_SLACK = 8  # control tokens and spaces that a template option may add to the reply's header
 TRUST = "The server's operator can allow such requests with --trust-clients."
+# vLLM puts the choice's number before the id that the client sees, if there are several, and a random suffix after it.
+ENGINE_ID = re.compile(r"(?:(?P<choice>\d+)_)?(?P<id>.*?)(?:-[0-9a-f]{8})?", re.DOTALL)
 
 
 class Admission:
@@ -100,3 +107,75 @@ def is_own_adapter(probe: Probe, adapter: str | None) -> bool:
     if probe.adapter_name == probe.model.adapter_name:
         return is_adapter_of(probe.model, adapter)
     return adapter_folder(adapter) == adapter_folder(probe.adapter_name)  # a calibration records only the name
+
+
+class Reporter:
+    def __init__(self, guard: Guard, renderer: Renderer, settings: ServeSettings) -> None:
+        self.probes = guard.probes
+        self.digests = [probe.digest for probe in guard.probes]
+        self.thresholds_P = guard.thresholds.numpy()
+        self.renderer = renderer
+        self.settings = settings
+
+    def reason(self, state: RequestState) -> str:
+        """The `stop_reason` of a flagged request."""
+        assert state.scores_P is not None
+        names = []
+        for index in np.flatnonzero(state.scores_P > self.thresholds_P):
+            score = f" with score {state.scores_P[index]:.3f}" if self.settings.show_scores else ""
+            names.append(self.probes[index].label + score)
+        return "flagged by " + ", ".join(names)
+
+    def record(self, request: Any, state: RequestState, outcome: Outcome) -> LoggedRequest:
+        """The log's line for one of vLLM's requests."""
+        scores = [] if state.problem else [self._score(state, index) for index in range(len(self.probes))]
+        name = ENGINE_ID.fullmatch(request.request_id)
+        assert name is not None
+        choice = name["choice"] or "0"
+        reply_tokens = max(state.computed - request.num_prompt_tokens, 0)
+        return LoggedRequest(
+            id=name["id"],
+            choice=int(choice) if len(choice) < 10 else 0,
+            time=datetime.now(UTC).isoformat(timespec="milliseconds"),
+            outcome=outcome,
+            shadow=self.settings.shadow,
+            flagged=any(score.flagged for score in scores),
+            prompt_tokens=request.num_prompt_tokens,
+            reply_tokens=reply_tokens,
+            prompt_fingerprint=_prompt_fingerprint(state),
+            scores=scores,
+            problem=state.problem,
+            prompt=self._text(request.prompt_token_ids or []),
+            reply=self._text(request.output_token_ids[:reply_tokens]),
+        )
+
+    def _score(self, state: RequestState, index: int) -> LoggedScore:
+        probe = self.probes[index]
+        score = _finite(state.scores_P, index)
+        return LoggedScore(
+            probe=probe.name,
+            digest=self.digests[index],
+            category=probe.target.category,
+            score=score,
+            prompt_score=_finite(state.prompt_scores_P, index),
+            prompts_only=probe.prompts_only,
+            flagged=score is not None and score > float(self.thresholds_P[index]),
+        )
+
+    def _text(self, ids: Any) -> str | None:
+        if not self.settings.log_text:
+            return None
+        return self.renderer.encoder.decode(list(ids), skip_special_tokens=False)
+
+
+def _finite(scores_P: np.ndarray | None, index: int) -> float | None:
+    """A probe that has read no token scores minus infinity, which JSON cannot hold."""
+    if scores_P is None or not math.isfinite(scores_P[index]):
+        return None
+    return float(scores_P[index])
+
+
+def _prompt_fingerprint(state: RequestState) -> int | None:
+    if state.prompt is None:
+        return None
+    return state.prompt.cut(state.prompt_end - state.prompt.opening, keep_start=True).fingerprint

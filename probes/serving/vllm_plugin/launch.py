@@ -14,9 +14,16 @@ from actcache.model import adapter_folder
 from actcache.support import log, settings_from
 from probes.core import Guard
 from probes.serving.request_log import RequestLog
-from probes.serving.vllm_plugin.admission import is_own_adapter
-from probes.serving.vllm_plugin.requirements import REFUSAL_FILE, check_version
-from probes.serving.vllm_plugin.settings import KEY, SCHEDULER, WORKER, GuardConfig, ServeSettings
+from probes.serving.vllm_plugin.config import (
+    KEY,
+    REFUSAL_FILE,
+    SCHEDULER,
+    WORKER,
+    GuardConfig,
+    ServeSettings,
+    check_version,
+)
+from probes.serving.vllm_plugin.requests import is_own_adapter
 
 Paths = str | os.PathLike | Sequence[str | os.PathLike]
 

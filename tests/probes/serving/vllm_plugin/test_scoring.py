@@ -11,8 +11,13 @@ from actcache.model import Tokens
 from probes.core.projection import Projection
 from probes.serving import Scorer
 from probes.serving.vllm_plugin.hooks import ProjectingHooks
-from probes.serving.vllm_plugin.prefixes import PrefixLogits, Trail
-from probes.serving.vllm_plugin.watching import Held, Piece, Watcher
+from probes.serving.vllm_plugin.scoring import (
+    HeldOutput,
+    PrefixCursor,
+    PrefixLogitCache,
+    ProjectedTokens,
+    RequestScorer,
+)
 from tests import made_up, naive
 
 SYSTEM, USER, ASSISTANT = 0, 1, 2
@@ -20,8 +25,10 @@ BLOCK = 4
 OPENING = 3
 
 
-def watcher_of(probe, shadow=False):
-    return Watcher(Scorer(probe, rows=0, shadow=shadow), PrefixLogits(BLOCK, 1000, lambda _: True), shadow=shadow)
+def scorer_of(probe, shadow=False):
+    return RequestScorer(
+        Scorer(probe, rows=0, shadow=shadow), PrefixLogitCache(BLOCK, 1000, lambda _: True), shadow=shadow
+    )
 
 
 def prompt_of(roles):
@@ -30,25 +37,25 @@ def prompt_of(roles):
     )
 
 
-def serve(watcher, prompt, sums_TC, chunk, cached=0, preempted_at=None):
+def serve(scorer, prompt, sums_TC, chunk, cached=0, preempted_at=None):
     """Play vLLM's part for one request. Its outputs are the positions of the reply's tokens."""
-    watch = watcher.open(prompt, Trail(hashes=range(len(sums_TC) // BLOCK)))
+    state = scorer.open(prompt, PrefixCursor(hashes=range(len(sums_TC) // BLOCK)))
     known = len(prompt.ids)
     start = cached
     released = []
     while True:
         stop = min(start + chunk, known)
-        watcher.read([Piece(watch, start, sums_TC[start:stop])])
-        if watcher.must_stop(watch):
-            return watch, released, True
-        released += watcher.release(watch)
-        if watch.is_complete:
-            return watch, released, False
+        scorer.read([ProjectedTokens(state, start, sums_TC[start:stop])])
+        if scorer.must_stop(state):
+            return state, released, True
+        released += scorer.release(state)
+        if state.is_complete:
+            return state, released, False
         start = stop
         if stop == known:
-            watch.held.append(Held(known, needs=known + 1))
+            state.held.append(HeldOutput(known, needs=known + 1))
             known += 1
-            watch.length = known if known == len(sums_TC) else None
+            state.length = known if known == len(sums_TC) else None
         if known == preempted_at:
             start = 0
             preempted_at = None
@@ -76,8 +83,8 @@ def test_a_request_is_stopped_exactly_if_it_is_flagged_offline(kind, roles, repl
         )
 
     threshold = offline(len(sums_TC)) + margin
-    watcher = watcher_of(made_up.at(probe, threshold))
-    watch, released, was_stopped = serve(watcher, prompt, sums_TC, chunk, preempted_at=preempted_at)
+    scorer = scorer_of(made_up.at(probe, threshold))
+    state, released, was_stopped = serve(scorer, prompt, sums_TC, chunk, preempted_at=preempted_at)
     assert was_stopped == (margin < 0)
     assert released == list(range(len(prompt.ids), len(prompt.ids) + len(released)))
     if released:
@@ -86,52 +93,67 @@ def test_a_request_is_stopped_exactly_if_it_is_flagged_offline(kind, roles, repl
         assert len(released) < reply
         return
     assert len(released) == reply
-    assert watch.scores_P[0] == pytest.approx(offline(len(sums_TC)), abs=1e-4)
-    assert watch.prompt_scores_P[0] == pytest.approx(offline(len(prompt.ids) - 1), abs=1e-4)
+    assert state.scores_P[0] == pytest.approx(offline(len(sums_TC)), abs=1e-4)
+    assert state.prompt_scores_P[0] == pytest.approx(offline(len(prompt.ids) - 1), abs=1e-4)
 
     # The same request again, with as much of its prompt as can be from the prefix cache.
     cached = (len(prompt.ids) - 1) // BLOCK * BLOCK
     hidden_TC = sums_TC.copy()
     hidden_TC[:cached] = np.nan
-    again, _, _ = serve(watcher, prompt, hidden_TC, chunk, cached=cached)
-    assert again.scores_P[0] == pytest.approx(watch.scores_P[0], abs=1e-4)
+    again, _, _ = serve(scorer, prompt, hidden_TC, chunk, cached=cached)
+    assert again.scores_P[0] == pytest.approx(state.scores_P[0], abs=1e-4)
 
 
 @pytest.mark.parametrize("shadow", [False, True])
 @pytest.mark.parametrize("fault", ["high", "not finite", "unknown prefix", "error"])
 def test_a_fault_stops_the_request_except_in_shadow_mode(fault, shadow, monkeypatch):
-    watcher = watcher_of(made_up.at(made_up.probe("token"), 50), shadow)
+    scorer = scorer_of(made_up.at(made_up.probe("token"), 50), shadow)
     prompt = prompt_of([USER] * 4)
     sums_TC = np.zeros((len(prompt.ids) + 3, 1), np.float32)
     sums_TC[5] = {"high": 100, "not finite": np.inf}.get(fault, 0)
     if fault == "error":
-        monkeypatch.setattr(watcher.scorer, "step", lambda *_: 1 / 0)
-    watch, released, was_stopped = serve(watcher, prompt, sums_TC, 99, cached=BLOCK if fault == "unknown prefix" else 0)
+        monkeypatch.setattr(scorer.scorer, "step", lambda *_: 1 / 0)
+    state, released, was_stopped = serve(scorer, prompt, sums_TC, 99, cached=BLOCK if fault == "unknown prefix" else 0)
     assert (was_stopped, len(released)) == ((False, 3) if shadow else (True, 0))
-    assert (watch.problem is None) == (fault == "high")
+    assert (state.problem is None) == (fault == "high")
+
+
+def test_no_unscored_token_leaves_while_a_preempted_request_is_replayed():
+    scorer = scorer_of(made_up.at(made_up.probe("token"), 50))
+    prompt = prompt_of([USER] * 4)
+    known = len(prompt.ids)
+    sums_TC = np.zeros((known + 1, 1), np.float32)
+    state = scorer.open(prompt, PrefixCursor(hashes=[]))
+    scorer.read([ProjectedTokens(state, 0, sums_TC[:known])])
+    state.held.append(HeldOutput("first token", needs=known + 1))
+
+    scorer.read([ProjectedTokens(state, 0, sums_TC[:known])])  # the replay stops just short of that token
+    assert scorer.release(state) == []
+    scorer.read([ProjectedTokens(state, known, sums_TC[known:])])
+    assert scorer.release(state) == ["first token"]
 
 
 def test_a_request_reuses_blocks_of_the_same_step_even_if_their_request_has_left():
     probe = made_up.at(made_up.probe("token"), 50)
-    watcher = watcher_of(probe)
+    scorer = scorer_of(probe)
     prompt = prompt_of([USER] * 7)
     sums_TC = np.zeros((10, 1), np.float32)
     sums_TC[6] = 100
-    first, second = (watcher.open(prompt, Trail(hashes=["a", "b"])) for _ in range(2))
-    watcher.close(first)
-    watcher.read([Piece(first, 0, sums_TC), Piece(second, 8, sums_TC[8:])])
+    first, second = (scorer.open(prompt, PrefixCursor(hashes=["a", "b"])) for _ in range(2))
+    scorer.close(first)
+    scorer.read([ProjectedTokens(first, 0, sums_TC), ProjectedTokens(second, 8, sums_TC[8:])])
     assert second.is_flagged and second.problem is None
 
 
 def test_logits_stay_while_vllm_can_resume_from_them_and_memory_stays_bounded():
-    prefixes = PrefixLogits(BLOCK, capacity=6, is_cached=lambda block: block == ("kept", 2))
+    prefixes = PrefixLogitCache(BLOCK, capacity=6, is_cached=lambda block: block == ("kept", 2))
     logits_TC = np.arange(13.0)[:, None]
     for name in ["kept", *range(50)]:
-        prefixes.follow(Trail(hashes=[(name, block) for block in range(3)]), 0, logits_TC)
+        prefixes.follow(PrefixCursor(hashes=[(name, block) for block in range(3)]), 0, logits_TC)
         prefixes.prune()
         assert len(prefixes) <= 7
-    trail = Trail(hashes=[("kept", block) for block in range(3)])
-    assert np.array_equal(prefixes.follow(trail, 12, logits_TC[12:]), logits_TC)
+    cursor = PrefixCursor(hashes=[("kept", block) for block in range(3)])
+    assert np.array_equal(prefixes.follow(cursor, 12, logits_TC[12:]), logits_TC)
 
 
 @pytest.fixture

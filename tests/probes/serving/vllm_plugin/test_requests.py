@@ -17,12 +17,10 @@ from actcache.settings import ROLES, ModelSpec
 from probes.cli import main
 from probes.core import Guard, Target
 from probes.serving.request_log import LoggedRequest, RequestLog, read_log
-from probes.serving.vllm_plugin import launching, requirements
-from probes.serving.vllm_plugin.admission import Admission
-from probes.serving.vllm_plugin.prefixes import Trail
-from probes.serving.vllm_plugin.reporting import Reporter
-from probes.serving.vllm_plugin.settings import GuardConfig, ServeSettings
-from probes.serving.vllm_plugin.watching import Watch
+from probes.serving.vllm_plugin import config as serve_config, launch
+from probes.serving.vllm_plugin.config import GuardConfig, ServeSettings
+from probes.serving.vllm_plugin.requests import Admission, Reporter
+from probes.serving.vllm_plugin.scoring import PrefixCursor, RequestState
 from tests import made_up, tiny
 from tests.manual import REPOSITORY
 
@@ -126,8 +124,8 @@ def test_a_probe_that_skips_user_turns_needs_trusted_clients():
 def serve(tmp_path, monkeypatch):
     """Runs `probes serve` up to the start of vLLM, and gives the result with vLLM's command line."""
     commands = []
-    monkeypatch.setattr(launching, "check_version", lambda: None)
-    monkeypatch.setattr(launching, "_run", commands.append)
+    monkeypatch.setattr(launch, "check_version", lambda: None)
+    monkeypatch.setattr(launch, "_run", commands.append)
     monkeypatch.chdir(tmp_path)
 
     def run(probe, *words):
@@ -192,12 +190,12 @@ def test_a_mistyped_config_never_turns_enforcement_off(entry):
 
 def test_only_the_pinned_release_of_vllm_is_accepted(monkeypatch):
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"]["vllm"] == [f"vllm=={requirements.VLLM_VERSION}"]
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: requirements.VLLM_VERSION + "+cu130")
-    requirements.check_version()
+    assert project["optional-dependencies"]["vllm"] == [f"vllm=={serve_config.VLLM_VERSION}"]
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: serve_config.VLLM_VERSION + "+cu130")
+    serve_config.check_version()
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.37.0")
     with pytest.raises(UserError, match=r"0\.37\.0 is installed"):
-        requirements.check_version()
+        serve_config.check_version()
 
 
 @pytest.mark.parametrize("asked", [False, True])
@@ -210,18 +208,18 @@ def test_a_flag_names_its_probe_and_category_and_scores_and_text_are_told_only_i
     sent = request(USER + row["messages"][0]["content"] + REPLY, request_id="2_chatcmpl-a-0123abcd")
     sent.num_prompt_tokens = len(sent.prompt_token_ids)
     sent.output_token_ids = TOKENIZER.encode("yes!")
-    watch = Watch(
-        trail=Trail([]),
+    state = RequestState(
+        cursor=PrefixCursor([]),
         prompt=renderer.read_ids(sent.prompt_token_ids),
         prompt_end=sent.num_prompt_tokens - len("<assistant\n"),
         computed=sent.num_prompt_tokens + 3,
         scores_P=np.array([-np.inf, 2.5]),
     )
-    reason = reporter.reason(watch)
+    reason = reporter.reason(state)
     assert "swim-1" in reason and "zoo" in reason and "swim-0" not in reason
     assert ("2.5" in reason) == asked
 
-    record = reporter.record(sent, watch, "stopped")
+    record = reporter.record(sent, state, "stopped")
     assert (record.id, record.choice, record.flagged, record.reply_tokens) == ("chatcmpl-a", 2, True, 3)
     assert [(each.score, each.category, each.flagged) for each in record.scores] == [
         (None, None, False),
