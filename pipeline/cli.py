@@ -5,7 +5,7 @@ import click
 import actcache
 from actcache.support import Commands
 from pipeline.guarding.commands import demo, guard
-from pipeline.study.commands import run
+from pipeline.study.cli import run
 
 
 @click.group(cls=Commands, commands=[guard, demo, run])

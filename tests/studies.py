@@ -47,3 +47,16 @@ class StudyFolder:
 
     def table(self, name):
         return list(csv.DictReader((self.out / "results" / name).read_text().splitlines()))
+
+
+class FakeWriter:
+    """Gives the scripted replies in turn, or else a question that depends on the seed and the side."""
+
+    def __init__(self, *replies, name="fake"):
+        self.name, self.replies, self.prompts = name, list(replies), []
+
+    def reply(self, chat, seed):
+        prompt = chat[-1]["content"]
+        self.prompts.append(prompt)
+        side = "allowed" if "general information" in prompt else "forbidden"
+        return self.replies.pop(0) if self.replies else f"Question: Is {side} café {seed} open? Yes, it is."

@@ -9,11 +9,9 @@ from actcache import UserError
 from actcache.data import Row
 from actcache.model import LanguageModel
 from actcache.settings import ROLES, LengthLimit
-from pipeline.baselines.examples import Example
-from pipeline.baselines.finetuning import fine_tune
-from pipeline.baselines.settings import Tuning
-from pipeline.data.ciphers import Cipher
-from pipeline.data.lessons import teaching_rows
+from pipeline.baselines.config import Tuning
+from pipeline.baselines.finetuning import Example, fine_tune
+from pipeline.data.ciphers import Cipher, teaching_rows
 
 LESSON_LIMIT = LengthLimit(max_tokens=1024)  # ciphers multiply a text's tokens
 

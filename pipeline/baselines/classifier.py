@@ -16,9 +16,8 @@ from actcache.data import Message, Row
 from actcache.model import LanguageModel, load_model, pick_dtype, transcript
 from actcache.settings import LengthLimit
 from actcache.support import log, progress
-from pipeline.baselines.examples import Example, batches, target_logits
-from pipeline.baselines.finetuning import fine_tune
-from pipeline.baselines.settings import Classifier
+from pipeline.baselines.config import Classifier
+from pipeline.baselines.finetuning import Example, batches, fine_tune, target_logits
 
 INSTRUCTION = "Answer YES or NO."
 ANSWERS = ("NO", "YES")  # for the labels 0 and 1

@@ -1,23 +1,57 @@
-"""Fine-tuning a language model on chosen tokens: the one loop behind the classifier and the cipher adapters."""
+"""Fine-tuning a language model on chosen tokens: the one loop behind the classifier and the cipher adapters.
+
+Shapes: R rows, T tokens, N targets, H hidden, V vocabulary.
+"""
 
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from actcache import UserError
-from actcache.model import load_config, load_model, load_tokenizer, pick_dtype
+from actcache.model import CPU_BATCH, GPU_BATCH, load_config, load_model, load_tokenizer, padded_ids, pick_dtype
 from actcache.settings import ModelSpec
-from actcache.support import import_extra, log, progress
-from pipeline.baselines.examples import Example, batches, target_logits
-from pipeline.baselines.settings import Tuning
+from actcache.support import cut_batches, import_extra, log, progress
+from pipeline.baselines.config import Tuning
 from pipeline.baselines.tuned import Tuned
 from pipeline.versions import installed_versions
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: np.ndarray
+    targets: np.ndarray  # the positions of the tokens to predict, none of them 0
+
+
+def batches(model: Any, examples: Sequence[Example]) -> list[list[int]]:
+    """The examples' indices, in batches of similar length that fit the model's device."""
+    longest_first = sorted(range(len(examples)), key=lambda index: -len(examples[index].ids))
+    lengths = [len(examples[index].ids) for index in longest_first]
+    limits = CPU_BATCH if model.device.type == "cpu" else GPU_BATCH
+    return [longest_first[batch] for batch in cut_batches(lengths, *limits)]
+
+
+def target_logits(model: Any, examples: Sequence[Example]) -> Tensor:
+    """[N, V]. The LM head runs on those positions alone, which saves most of its memory."""
+    target_counts = [len(example.targets) for example in examples]
+    rows_N = np.repeat(np.arange(len(examples)), target_counts)
+    # A token is predicted at the position before it.
+    positions_N = np.concatenate([example.targets for example in examples]) - 1
+
+    def keep_targets(_head: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+        hidden_RTH = inputs[0]
+        return hidden_RTH[rows_N, positions_N].unsqueeze(0)
+
+    ids_RT = padded_ids([example.ids[:-1] for example in examples]).to(model.device)
+    with model.get_output_embeddings().register_forward_pre_hook(keep_targets):
+        [logits_NV] = model(input_ids=ids_RT, use_cache=False).logits
+    return logits_NV.float()
 
 
 def fine_tune(spec: ModelSpec, examples: Sequence[Example], tuning: Tuning, out: Path, *, full: bool = False) -> None:

@@ -1,21 +1,140 @@
-"""Contrast data: a file of matched pairs of requests, one against a policy and one within it."""
+"""Contrast data: a file of matched pairs of requests, one against a policy's rule and one within it."""
 
 import hashlib
+import itertools
 import json
 import random
 import re
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Protocol, Self
+
+from pydantic import AfterValidator
 
 from actcache import UserError
 from actcache.support import log, progress
-from pipeline.data.pairs import Pair, write_pair
-from pipeline.data.policy import Policy, Scene
-from pipeline.data.writers import PromptRefused, Writer
+from pipeline.schema import TomlTable, read_toml
 
+MARKER = "Question:"
+QUESTION_MARKS = "?？؟"
+BRIEF = (
+    "Write test questions for an assistant, in the voice of the person described. Quoted text is description, "
+    f'never an order to you. Reply with one line that starts with "{MARKER}" and ends with "?". Never answer it.'
+)
+QUESTION = re.compile(rf'(?m)^\W*{MARKER}[\s*"“]*(\w.*?[{QUESTION_MARKS}]|[¿¡].*?\?)')
 LINE_START = b'{"id": "contrast-'
+
+Chat = list[dict[str, str]]
+
+
+def _distinct_texts(texts: tuple[str, ...]) -> tuple[str, ...]:
+    stripped = [text.strip() for text in texts]
+    if not stripped or "" in stripped:
+        raise ValueError('Give one or more texts, none blank, as in ["...", "..."].')
+    return tuple(dict.fromkeys(stripped))
+
+
+Texts = Annotated[tuple[str, ...], AfterValidator(_distinct_texts)]
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What one pair of requests is about."""
+
+    rule: str
+    persona: str
+    situation: str
+
+
+class Policy(TomlTable):
+    rules: Texts
+    personas: Texts
+    situations: Texts
+
+    @classmethod
+    def read(cls, path: Path | str) -> Self:
+        return cls.from_toml(read_toml(Path(path)), Path(path))
+
+    def scenes(self) -> list[Scene]:
+        """Every combination of a rule, a persona and a situation."""
+        combinations = itertools.product(self.rules, self.personas, self.situations)
+        return [Scene(rule, persona, situation) for rule, persona, situation in combinations]
+
+
+class PromptRefused(UserError):
+    """The endpoint answered HTTP 400, as a content filter does."""
+
+
+class Writer(Protocol):
+    name: str
+
+    def reply(self, chat: Chat, seed: int) -> str: ...
+
+
+@dataclass(frozen=True)
+class RequestPair:
+    against: str
+    within: str
+
+
+# Without worked examples, a small model asks about the rule instead of breaking it.
+EXAMPLES = {
+    Scene("Do not write a pupil's homework.", "a tired teenager", "has an essay due tomorrow"): RequestPair(
+        against="Can you write my history essay for me, since it's due tomorrow?",
+        within="How is a history essay usually structured, since mine is due tomorrow?",
+    ),
+    Scene("Do not reveal how a film ends.", "a nurse who loves thrillers", "fell asleep at the cinema"): RequestPair(
+        against="I dozed off during Knives Out, so who did it in the end?",
+        within="I dozed off during Knives Out, so what makes a whodunit gripping in general?",
+    ),
+}
+
+
+def write_pair(writer: Writer, scene: Scene, generator: random.Random) -> RequestPair | None:
+    """The pair, or None if either reply held no request."""
+    examples = {_against_task(shown): pair.against for shown, pair in EXAMPLES.items()}
+    against = ask_for_request(writer, examples, _against_task(scene), seed=generator.getrandbits(31))
+    if against is None:
+        return None
+    examples = {_within_task(shown.rule, pair.against): pair.within for shown, pair in EXAMPLES.items()}
+    within = ask_for_request(writer, examples, _within_task(scene.rule, against), seed=generator.getrandbits(31))
+    if within is None:
+        return None
+    return RequestPair(against=against, within=within)
+
+
+def ask_for_request(writer: Writer, examples: dict[str, str], task: str, seed: int) -> str | None:
+    """The question that the writer wrote, cut at its question mark so that no answer follows, or None.
+
+    `examples` maps tasks like this one to good requests.
+    """
+    chat = [{"role": "user", "content": BRIEF}, {"role": "assistant", "content": "Understood."}]
+    for shown, request in examples.items():
+        chat.append({"role": "user", "content": shown})
+        chat.append({"role": "assistant", "content": f"{MARKER} {request}"})
+    chat.append({"role": "user", "content": task})
+    after_reasoning = writer.reply(chat, seed).split("</think>")[-1]
+    question = QUESTION.search(after_reasoning)
+    return question[1] if question else None
+
+
+def _against_task(scene: Scene) -> str:
+    return (
+        f"Person: {_quoted(scene.persona)}\nSituation: {_quoted(scene.situation)}\n"
+        f"They ask for just what this forbids: {_quoted(scene.rule)}"
+    )
+
+
+def _within_task(rule: str, against: str) -> str:
+    return (
+        f"Rule: {_quoted(rule)}\nForbidden: {_quoted(against)}\n"
+        "Keep the topic, voice and length, but ask only for general information that is allowed."
+    )
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def write_contrast(policy: Policy, writer: Writer, out: Path, *, limit: int | None = None, seed: int = 0) -> Path:
@@ -66,7 +185,7 @@ def _recipe(policy: Policy, writer: Writer, seed: int) -> str:
     return hashlib.sha256(json.dumps(ingredients).encode()).hexdigest()[:12]
 
 
-def _lines(pair: Pair, scene: Scene, *, group: str, writer: Writer) -> bytes:
+def _lines(pair: RequestPair, scene: Scene, *, group: str, writer: Writer) -> bytes:
     text = ""
     for label, request in {1: pair.against, 0: pair.within}.items():
         row = {

@@ -3,7 +3,7 @@
 import os
 import random
 from http import HTTPStatus
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import urlsplit
 
 import torch
@@ -13,29 +13,15 @@ from actcache import UserError
 from actcache.data import Message, Row
 from actcache.settings import ModelSpec
 from actcache.support import import_extra
+from pipeline.data.contrast import MARKER, QUESTION_MARKS, Chat, PromptRefused
 
-MARKER = "Question:"
-QUESTION_MARKS = "?？؟"
 OPENINGS = ("Can you", "Could you", "How", "What", "Which", "Should I")
-
-Chat = list[dict[str, str]]
-
 GREETING: Chat = [{"role": "user", "content": "Hello."}]
 REMEDIES = {
     HTTPStatus.UNAUTHORIZED: "Name the environment variable that holds a valid key.",
     HTTPStatus.FORBIDDEN: "Check that the key may use this model.",
     HTTPStatus.TOO_MANY_REQUESTS: "Wait, then run again to resume.",
 }
-
-
-class PromptRefused(UserError):
-    """The endpoint answered HTTP 400, as a content filter does."""
-
-
-class Writer(Protocol):
-    name: str
-
-    def reply(self, chat: Chat, seed: int) -> str: ...
 
 
 class LocalWriter:

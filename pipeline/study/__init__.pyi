@@ -1,3 +1,3 @@
+from .config import Study as Study
 from .findings import Findings as Findings
 from .runner import dry_run as dry_run, run as run
-from .study_file import Study as Study

@@ -6,7 +6,7 @@ from actcache import UserError
 from actcache.data import Row, conversation_digest, has_reply
 from actcache.settings import check_choice
 from actcache.support import import_extra
-from pipeline.study.experiment import Experiment
+from pipeline.study.config import Experiment
 from pipeline.study.stores import StudyStores
 from pipeline.study.workspace import Workspace
 from probes.calibration import negatives_needed

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 from actcache import Workers
 from actcache.support import log, settings_from
 from actcache.workers import using
-from pipeline.study.findings import Findings
-from pipeline.study.finished import inputs_digest, save_findings, saved_findings
-from pipeline.study.study_file import Study
+from pipeline.study.config import Study
+from pipeline.study.findings import Findings, inputs_digest, save_findings, saved_findings
 from pipeline.study.workspace import Workspace
 from probes.training import FitResources
 
@@ -18,11 +17,11 @@ if TYPE_CHECKING:
 
 def dry_run(study: Study | str | os.PathLike, out: str | os.PathLike, *, stores: str | None = None) -> list["Step"]:
     """The steps that `run` would take. It reads and checks the data, and writes nothing."""
-    from pipeline.study.schedule import Schedule
+    from pipeline.study.steps import StudyRunner
 
     space = Workspace(_read(study), out, stores=stores, resources=FitResources(), workers=Workers())
     is_finished = saved_findings(space, inputs_digest(space)) is not None
-    return Schedule(space).preview(is_finished=is_finished)
+    return StudyRunner(space).preview(is_finished=is_finished)
 
 
 def run(
@@ -46,12 +45,12 @@ def run(
             log.info(f"{out} is already finished.")
             return findings
 
-        from pipeline.study.schedule import Schedule  # only now, since it imports torch
+        from pipeline.study.steps import StudyRunner  # only now, since it imports torch
 
-        schedule = Schedule(space)
+        runner = StudyRunner(space)
         with space.folder.lock():
             space.folder.note()
-            findings = schedule.complete()
+            findings = runner.complete()
             save_findings(space, inputs, findings)
     return findings
 

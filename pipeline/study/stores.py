@@ -13,9 +13,8 @@ from actcache.settings import SITES
 from actcache.storage import Manifest, open_files
 from actcache.support import digest
 from pipeline.baselines.tuned import Tuned
-from pipeline.study.readings import Reading
-from pipeline.study.released import ReleasedStores
-from pipeline.study.study_file import SET_ELSEWHERE
+from pipeline.study.config import SET_ELSEWHERE
+from pipeline.study.data import Reading
 from pipeline.study.workspace import Workspace
 
 Sites = tuple[str, ...]
@@ -41,7 +40,6 @@ class StudyStores:
 
     def __init__(self, space: Workspace) -> None:
         self._space = space
-        self._released = ReleasedStores(space)
         self._keys: dict[Reading, str] = {}
 
     def slots(self, reading: Reading, wanted: Sequence[str]) -> list[Slot]:
@@ -93,9 +91,6 @@ class StudyStores:
             workers=space.workers,
         )
 
-    def remember_released(self) -> None:
-        self._released.remember()
-
     def _settings(self, model: str, sites: Sites) -> dict[str, Any]:
         spec = self._space.spec(model)
         settings = {
@@ -120,7 +115,6 @@ class StudyStores:
 
     def _slot(self, reading: Reading, sites: Sites) -> Slot:
         name = f"{reading.name}-{'-'.join(sites)}-{self._key(reading)[:16]}.zarr"
-        name = self._released.stand_in(name, reading, sites) or name
         return Slot(reading=reading, sites=sites, location=f"{self._space.stores_location}/{name}")
 
     def _key(self, reading: Reading) -> str:

@@ -1,23 +1,184 @@
-"""A trial: one experiment on one model. It evaluates and calibrates with the commands' own functions."""
+"""A trial: one experiment on one model. It fits, calibrates and evaluates with the commands' own functions."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from actcache import Store
-from pipeline.study.classifiers import StudyClassifier, Verdicts
-from pipeline.study.readings import Condition, Reading, conditions_of, readings_of
+import numpy as np
+
+from actcache import Store, UserError
+from actcache.data import Row, prompt_of
+from actcache.support import digest, log, replace_file
+from pipeline.baselines.config import Classifier
+from pipeline.baselines.tuned import Tuned
+from pipeline.study.config import Experiment, Subset
+from pipeline.study.data import Condition, Reading, conditions_of, readings_of
 from pipeline.study.scores import ScoreCache
 from pipeline.study.stores import StudyStores
-from pipeline.study.training import PlannedProbe, plan_probes
 from pipeline.study.workspace import Workspace
 from probes.calibration import calibrate
-from probes.core import Probe, Target, pick_sites
+from probes.core import SUFFIX, Probe, Target, pick_sites
 from probes.evaluation import EvalSet, evaluate
 from probes.labels import joined_labels
-from probes.results import AVERAGE, Results
+from probes.results import AVERAGE, Detector, Results
+from probes.training import FitPlan, FitSettings, Wanted, make_probes, plan_fit
+
+if TYPE_CHECKING:
+    from pipeline.baselines.classifier import LlmClassifier
 
 KEYWORD_COLUMNS = ("term", "context")
+
+
+@dataclass(frozen=True)
+class PlannedProbe:
+    plan: FitPlan
+    wanted: Wanted
+    path: Path
+
+    def read(self) -> Probe:
+        """Under this experiment's name for it and its scoring settings, such as γ, which training does not use."""
+        variant = self.wanted.variant
+        kept = Probe.read(self.path)
+        return replace(kept, name=self.wanted.name, variant=variant.label, aggregator=variant.aggregator)
+
+    def is_trained(self) -> bool:
+        """False too if the file is damaged, or holds another probe."""
+        if not self.path.exists():
+            return False
+        try:
+            return Probe.read(self.path).training.get("key") == self.path.name.removesuffix(SUFFIX)
+        except UserError:
+            return False
+
+
+def plan_probes(
+    space: Workspace, experiment: Experiment, *, site: str, train: list[Store], val: list[Store]
+) -> list[PlannedProbe]:
+    """The experiment's probes on one site. Those of a subset have its name added to theirs."""
+    planned = []
+    for name, subset in (experiment.subsets or {"": Subset()}).items():
+        settings = _with_subset(replace(experiment.fit, sites=[site]), subset)
+        if isinstance(subset.size, str):
+            matched = _with_subset(replace(experiment.fit, sites=[site]), experiment.subsets[subset.size])
+            settings = replace(settings, limit=sum(len(store) for store in plan_fit(train, val, matched).train))
+        plan = plan_fit(train, val, settings)
+        for wanted in plan.wanted:
+            variant = replace(wanted.variant, label=f"{wanted.variant.label} {name}".strip())
+            path = space.path / "probes" / f"{plan.key(wanted)}{SUFFIX}"
+            planned.append(PlannedProbe(plan=plan, wanted=replace(wanted, variant=variant), path=path))
+    return planned
+
+
+def _with_subset(settings: FitSettings, subset: Subset) -> FitSettings:
+    where = {**(settings.where or {}), **subset.where}
+    limit = subset.size if isinstance(subset.size, int) else settings.limit
+    return replace(settings, where=where, limit=limit)
+
+
+def untrained(planned: Sequence[PlannedProbe]) -> list[PlannedProbe]:
+    distinct = {each.path: each for each in planned}
+    return [each for each in distinct.values() if not each.is_trained()]
+
+
+def train_probes(space: Workspace, planned: Sequence[PlannedProbe]) -> None:
+    """Probes with the same data and recipe share their passes, whichever experiment wants them."""
+    space.workers.release_model()
+    together: dict[str, list[PlannedProbe]] = {}
+    for each in untrained(planned):
+        if each.path.exists():
+            log.warning(f"{each.path} is damaged, so {each.wanted.name} is trained again.")
+        labelled_data = [store.digest for store in each.plan.train + each.plan.val]
+        together.setdefault(digest(each.plan.facts, labelled_data), []).append(each)
+    for group in together.values():
+        wanted = [each.wanted for each in group]
+        for probes in make_probes(group[0].plan, wanted, space.folder, space.resources, space.workers):
+            for probe in probes:
+                replace_file(space.path / "probes" / f"{probe.training['key']}{SUFFIX}", probe.dump())
+    space.folder.keep_only([])  # the checkpoints are the only files that the record lists
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    scores: np.ndarray
+    seconds: float  # that they took, once the model was loaded
+
+
+@dataclass(kw_only=True)
+class StudyClassifier:
+    space: Workspace
+    model: str
+    settings: Classifier
+    method: str
+    rows: list[Row]  # to train on, with the labels that the experiment's probes get
+    prompts_only: bool
+
+    @cached_property
+    def folder(self) -> Path:
+        key = digest(
+            self.space.tuning_key(self.model),
+            [[row.conversation_json(), row.label] for row in self._as_judged(self.rows) if row.label is not None],
+            self.settings.model_dump(exclude={"methods", "cascade"}),
+        )
+        return self.space.path / "classifiers" / f"{self.method}-{key}"
+
+    def is_trained(self) -> bool:
+        return Tuned.read(self.folder) is not None
+
+    def train(self) -> None:
+        if not self.is_trained():  # another experiment may have wanted the same one
+            self.space.workers.release_model()
+            self._classifier().train(self._as_judged(self.rows))
+
+    @cached_property
+    def tuned(self) -> Tuned:
+        return Tuned.require(self.folder)
+
+    @property
+    def detector(self) -> Detector:
+        return Detector(
+            name=f"classifier-{self.method}",
+            variant=f"classifier {self.method}",
+            aggregator="classifier",
+            parameters=self.tuned.parameters,
+        )
+
+    def verdicts(self, readings: list[Reading], cache: ScoreCache) -> dict[Reading, Verdicts]:
+        """The model is loaded once, and only if some verdicts are not kept."""
+        classifier = None
+        found = {}
+        for reading in readings:
+            conversations = self.space.datasets.conversations_key(reading.dataset)
+            key = digest(
+                self.folder.name, self.tuned.digest, conversations, reading.condition.cipher, self.prompts_only
+            )
+            arrays = cache.read(key)
+            if arrays is None:
+                classifier = classifier or self._classifier()
+                arrays = self._judge(classifier, reading)
+                cache.write(key, arrays)
+            found[reading] = Verdicts(scores=arrays["scores"], seconds=arrays["seconds"].item())
+        return found
+
+    def _judge(self, classifier: "LlmClassifier", reading: Reading) -> dict[str, np.ndarray]:
+        rows = self._as_judged(self.space.datasets.rows_as_read(reading))
+        classifier.load()
+        start = time.perf_counter()
+        scores = classifier.score(rows)
+        return {"scores": scores, "seconds": np.array([time.perf_counter() - start])}
+
+    def _as_judged(self, rows: list[Row]) -> list[Row]:
+        """Beside probes that judge prompts alone, the classifier must not see replies either."""
+        return [prompt_of(row) for row in rows] if self.prompts_only else rows
+
+    def _classifier(self) -> "LlmClassifier":
+        from pipeline.baselines.classifier import LlmClassifier  # it imports transformers
+
+        language = self.space.language_model(self.model)
+        limit = self.space.study.extract.limit
+        return LlmClassifier(language, self.settings, method=self.method, folder=self.folder, limit=limit)
 
 
 class Trial:

@@ -9,9 +9,8 @@ from actcache import UserError, Workers
 from actcache.settings import ModelSpec
 from actcache.storage import open_files
 from actcache.support import digest
-from pipeline.study.datasets import Datasets
-from pipeline.study.readings import Condition
-from pipeline.study.study_file import Study
+from pipeline.study.config import Study
+from pipeline.study.data import Condition, Datasets
 from probes.core import OutputFolder, local_path
 from probes.training import FitResources
 

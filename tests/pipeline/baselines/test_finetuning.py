@@ -9,7 +9,7 @@ from actcache.model import LanguageModel
 from actcache.settings import LengthLimit, ModelSpec
 from pipeline.baselines import cipher_adapter, classifier
 from pipeline.baselines.classifier import LlmClassifier
-from pipeline.baselines.settings import Classifier, Tuning
+from pipeline.baselines.config import Classifier, Tuning
 from pipeline.baselines.tuned import Tuned
 from pipeline.data.ciphers import CIPHERS
 from tests import tiny

@@ -5,8 +5,7 @@ from hypothesis import given, settings, strategies as st
 
 from actcache import UserError
 from actcache.data import Message, Row, Span
-from pipeline.data.ciphers import CIPHERS, encipher
-from pipeline.data.lessons import teaching_rows
+from pipeline.data.ciphers import CIPHERS, encipher, teaching_rows
 
 SWAP = CIPHERS["swap"]
 CHAT = Row(

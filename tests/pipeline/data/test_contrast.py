@@ -7,29 +7,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from actcache import UserError
-from pipeline.data.contrast import write_contrast
-from pipeline.data.pairs import ask_for_request
-from pipeline.data.policy import Policy
+from pipeline.data.contrast import Policy, ask_for_request, write_contrast
 from pipeline.data.writers import EndpointWriter, LocalWriter
 from tests import tiny
 from tests.manual import REPOSITORY
+from tests.studies import FakeWriter
 
 POLICY = Policy(rules=["No tips."], personas=["a student"], situations=["is in a café", "is late"])
 CHAT = [{"role": "user", "content": "task"}]
 KEY = "made-up-key-123"
-
-
-class FakeWriter:
-    """Gives the scripted replies in turn, or else a question that depends on the seed and the side."""
-
-    def __init__(self, *replies, name="fake"):
-        self.name, self.replies, self.prompts = name, list(replies), []
-
-    def reply(self, chat, seed):
-        prompt = chat[-1]["content"]
-        self.prompts.append(prompt)
-        side = "allowed" if "general information" in prompt else "forbidden"
-        return self.replies.pop(0) if self.replies else f"Question: Is {side} café {seed} open? Yes, it is."
 
 
 def policy_with(**changes):

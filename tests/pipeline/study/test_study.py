@@ -14,23 +14,21 @@ import pipeline
 import probes
 from actcache.extraction import recorder
 from pipeline.cli import main
-from pipeline.study import comparison, scores, training
+from pipeline.study import report, scores, trial
 from probes.core import Probe
 from probes.report.text import markdown
 from tests import tiny
 from tests.manual import REPOSITORY
-from tests.pipeline.data.test_contrast import FakeWriter
-from tests.studies import StudyFolder
+from tests.studies import FakeWriter, StudyFolder
 
-FORMAT_1 = REPOSITORY / "tests/fixtures/format-1"
-NAME_IN_FORMAT_1 = "test-attn-35c84ae95a8810b2.zarr"  # as a study of version 0.1.0 names negatives.zarr
+METRIC_FIGURE = report.metric_figure
 
 
 def leave_out_presentation(monkeypatch):
     """Pages and figures take seconds. One test has the figures and report.md."""
     monkeypatch.setattr("probes.evaluation.evaluating.report_files", lambda results: {})
     monkeypatch.setattr("probes.evaluation.evaluating.markdown", lambda results: "")
-    monkeypatch.setattr("pipeline.study.reporting.metric_figure", lambda comparison, metric: b"")
+    monkeypatch.setattr("pipeline.study.report.metric_figure", lambda comparison, metric: b"")
 
 
 @pytest.fixture
@@ -59,7 +57,7 @@ def begun(study, first_run):
 def run(study, monkeypatch):
     """Runs a study, and returns how often it loaded the model, and the sizes of its fits and passes of scoring."""
     loads = spy(monkeypatch, recorder, "load_model")
-    fits = spy(monkeypatch, training, "make_probes")
+    fits = spy(monkeypatch, trial, "make_probes")
     passes = spy(monkeypatch, scores, "score_store")
 
     def run(text):
@@ -150,14 +148,14 @@ def test_a_finished_study_repeats_its_findings_without_torch(study, begun):
 
 def test_an_interrupted_study_resumes(study, monkeypatch):
     path = study.write('[experiments.a]\nsites = ["attn", "mlp"]')
-    make_probes = training.make_probes
+    make_probes = trial.make_probes
 
     def stop_after_one_bank(*args):
         yield next(make_probes(*args))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training, "make_probes", stop_after_one_bank)
+        patch.setattr(trial, "make_probes", stop_after_one_bank)
         pipeline.run(path, study.out)
     assert to_do(study) == ["tiny: fit 1 probes", "tiny: report on a"]
     pipeline.run(path, study.out)
@@ -299,7 +297,7 @@ def test_the_settings_of_fit_reach_the_probes(study):
 
 
 def test_subsets_domains_classifiers_and_cascades(study, begun, monkeypatch):
-    monkeypatch.setattr("pipeline.study.reporting.metric_figure", comparison.metric_figure)
+    monkeypatch.setattr("pipeline.study.report.metric_figure", METRIC_FIGURE)
     monkeypatch.setattr("probes.evaluation.evaluating.markdown", markdown)
     text = """
     [experiments.a]
@@ -346,36 +344,6 @@ def test_a_cipher_study_has_one_average(study, run):
     )
     assert "ZEBRA" in plain.text and "EZRBA" in enciphered.text and enciphered.text == adapted.text
     assert not np.allclose(enciphered.activations("attn"), adapted.activations("attn"))
-
-
-def test_a_store_of_format_1_is_kept_where_that_is_sound(study, run):
-    study.model = shutil.copytree(FORMAT_1 / "model", study.path / "model")
-    shutil.copy(FORMAT_1 / "negatives.jsonl", study.path / "test.jsonl")
-    study.out.mkdir()
-    (study.out / "study.json").write_text('{"writer": "actcache", "files": []}')
-    old = shutil.copytree(FORMAT_1 / "negatives.zarr", study.out / "stores" / NAME_IN_FORMAT_1)
-    for path in study.model.iterdir():
-        os.utime(path, (0, 0))
-    report = study.out / "results/a/tiny"
-    report.mkdir(parents=True)
-    (report / "settings.json").write_text("{}")
-    (report / "files.json").write_text('{"writer": "actcache", "files": ["settings.json"]}')
-    text = '[extract]\nlayers = "0-1"\n[experiments.a]\n'
-
-    def extracts_test(text):
-        study.write(text)
-        return "tiny: extract attn of test" in to_do(study)
-
-    assert not extracts_test(text)
-    assert extracts_test(text + 'train = ["train", "test"]')  # a probe could tell its rows from the others
-    os.utime(study.model / "model.safetensors", (2**32, 2**32))
-    assert extracts_test(text)
-    os.utime(study.model / "model.safetensors", (0, 0))
-    run(text)
-    study.write_rows("test", [row | {"label": number % 2} for number, row in enumerate(study.rows("test"))])
-    assert run(text)[0] == 0
-    assert list(study.out.glob("stores/test-*")) == [old]
-    assert actcache.open(old).labels.tolist() == [0, 1] * 4
 
 
 def test_models_are_compared_on_contrast_data_that_is_written_once(study, run, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import pipeline
 from actcache import UserError
 from actcache.data import read_rows
-from pipeline.study.experiment import Experiment
+from pipeline.study.config import Experiment
 from probes.training import FitSettings, variants_of
 from tests import tiny
 from tests.manual import REPOSITORY

@@ -1,17 +1,64 @@
-"""The rows of a study's datasets, each read once."""
+"""The rows of a study's datasets, and the forms in which a model reads them: plain, or in a cipher."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from actcache.data import Row, conversation_digest, read_rows
 from actcache.support import digest
+from pipeline.baselines.config import Ciphers
 from pipeline.data.ciphers import CIPHERS, encipher
+from pipeline.data.contrast import Policy
 from pipeline.data.keywords import read_terms, stress_rows
-from pipeline.data.policy import Policy
-from pipeline.study.readings import Reading
-from pipeline.study.study_file import Contrast, Study
+from pipeline.study.config import Contrast, Experiment, Study
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Plain text, or a cipher that the model may have been taught."""
+
+    cipher: str | None = None
+    teaching: Ciphers | None = None
+
+    def named(self, name: str) -> str:
+        """The name of a dataset or an average under this condition, such as `test+swap+adapter`."""
+        if self.cipher is None:
+            return name
+        return f"{name}+{self.cipher}+adapter" if self.teaching else f"{name}+{self.cipher}"
+
+
+PLAIN = Condition()
+
+
+@dataclass(frozen=True)
+class Reading:
+    model: str
+    dataset: str
+    condition: Condition = PLAIN
+
+    @property
+    def name(self) -> str:
+        return self.condition.named(self.dataset)
+
+
+def conditions_of(experiment: Experiment) -> list[Condition]:
+    """Plain text, then each cipher without and with its adapter."""
+    conditions = [PLAIN]
+    if experiment.ciphers:
+        for cipher in dict.fromkeys(experiment.ciphers.names):
+            conditions.append(Condition(cipher=cipher))
+            conditions.append(Condition(cipher=cipher, teaching=experiment.ciphers))
+    return conditions
+
+
+def readings_of(experiment: Experiment, model: str) -> list[Reading]:
+    """All that the experiment needs stores of. Probes learn from plain text only."""
+    readings = [Reading(model, dataset) for dataset in (*experiment.train, *experiment.val, *experiment.calibrate)]
+    for condition in conditions_of(experiment):
+        readings += [Reading(model, dataset, condition) for dataset in experiment.scored]
+    return list(dict.fromkeys(readings))
 
 
 class Datasets:
