@@ -6,7 +6,7 @@ from .extraction.planning import Plan as Plan, plan as plan
 from .extraction.upgrading import upgrade as upgrade
 from .storage.exchange import Exchange as Exchange
 from .storage.inspection import info as info, verify as verify
-from .storage.relabelling import relabel as relabel
+from .storage.relabel import relabel as relabel
 from .storage.store import Store as Store, open as open
 from .workers import Workers as Workers
 

@@ -10,16 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from actcache.data.building import build_rows
+from actcache.data.columns import USUAL_NAMES, find_layout
 from actcache.data.labels import labels_of
-from actcache.data.layout import find_layout
-from actcache.data.names import USUAL_NAMES, plain_name
 from actcache.data.options import DataOptions
-from actcache.data.reading import Data, checked_records, rows_of_records
-from actcache.data.record import Record, listed, located, shown
+from actcache.data.reading import Data, build_rows, checked_records, rows_of_records
 from actcache.data.row import Row
 from actcache.data.sources import read_records, source_name
-from actcache.data.values import as_name
+from actcache.data.values import Record, as_name, listed, located, plain_name, shown
 from actcache.errors import UserError
 
 EXCHANGE_TEXT = "exchange_text"

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from actcache.data.limits import MAX_ROW_CHARACTERS, ROW_TOO_LARGE, check_expansion
-from actcache.data.values import SURROGATE
+from actcache.data.values import MAX_ROW_CHARACTERS, ROW_TOO_LARGE, SURROGATE, check_expansion
 from actcache.errors import UserError
 
 _ENCODING_REMEDY = (

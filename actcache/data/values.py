@@ -1,21 +1,72 @@
-"""Bringing whatever a source holds to JSON values, within the limits."""
+"""The values in a user's file: bringing them to JSON's types within the limits, and showing them in messages."""
 
+import ast
 import datetime
 import json
 import math
 import re
+import reprlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from decimal import Decimal
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 from uuid import UUID
 
-from actcache.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS, ROW_TOO_LARGE, TOO_DEEP
-from actcache.data.record import shown
 from actcache.errors import UserError
 
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 60
+_SHORT.maxlevel = 2
+_MOST_LISTED = 20
+
+MAX_ROW_CHARACTERS = 16_000_000  # about four million tokens
+MAX_NESTING = 64
+MAX_EXPANSION = 300  # text compresses about 4-fold, or 100-fold where rows share a long system prompt
+FREE_EXPANSION_BYTES = 256_000_000
+
+ROW_TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it."
+TOO_DEEP = f"values are nested over the limit of {MAX_NESTING} levels. Flatten or remove them."
+
 SURROGATE = re.compile("[\ud800-\udfff]")
+
+_START = re.compile(r"""\s*(\[\s*)?[\[{]\s*["']""")
+_PYTHON_START = re.compile(r"""[\s\[{]*'|\[\["|\[array""")
+# NumPy prints a list, such as one that pandas read from Parquet, as array([{...} {...}], dtype=object).
+_STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
+_NUMPY_HABIT = re.compile(rf"{_STRING}|(?P<gap>(?<=\}})\s+(?=\{{))|(?P<call>array(?=\()|,\s*dtype=object(?=\)))")
+
+
+class Record(NamedTuple):
+    place: str  # such as "train.csv, line 7"
+    cells: Any  # column name to value, once checked
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put the place in front of the message of a UserError."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error.__cause__
+
+
+def shown(value: Any) -> str:
+    """A user's value, cut to fit in a message."""
+    return _SHORT.repr(value)
+
+
+def listed(values: Iterable[Any]) -> str:
+    first = [shown(value) for value in islice(values, _MOST_LISTED + 1)]
+    return ", ".join(first[:_MOST_LISTED]) + (", ..." if len(first) > _MOST_LISTED else "")
+
+
+def check_expansion(name: str, stored_bytes: int, expanded_bytes: int) -> None:
+    if expanded_bytes > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_bytes):
+        raise UserError(
+            f"{name} expands to over {MAX_EXPANSION} times its size. If that is meant, save it as plain JSON Lines."
+        )
 
 
 def unique_keys(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
@@ -121,3 +172,38 @@ def as_text(value: Any, what: str) -> str:
 def as_name(value: Any, what: str) -> str:
     """An id or a label as text. pandas turns 7 into 7.0 in a column that has a gap."""
     return as_text(int(value) if isinstance(value, float) and value.is_integer() else value, what).strip()
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def looks_written(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(_START.match(cell))
+
+
+def parse_written(text: str, remedy: str) -> Any:
+    try:
+        return parse_json(text, remedy)
+    except UserError:
+        if not _PYTHON_START.match(text):
+            raise
+    try:
+        python = _NUMPY_HABIT.sub(_as_python, text.strip())
+        return json_value(ast.literal_eval(python))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        raise UserError(f"the cell is neither JSON nor a Python list or dict. {remedy}") from error
+
+
+def parsed_if_written(cell: Any) -> Any:
+    """The list or object that the cell spells out, or else the cell as it is."""
+    if looks_written(cell):
+        with suppress(UserError):
+            return parse_written(cell, remedy="")
+    return cell
+
+
+def _as_python(match: re.Match[str]) -> str:
+    if match["gap"]:
+        return ","
+    return "" if match["call"] else match[0]

@@ -22,10 +22,9 @@ from actcache.storage.data_file import DataFile
 from actcache.storage.files import Files
 from actcache.storage.frames import dump_frames, dump_reference, frames_digest
 from actcache.storage.inspection import units_to_write
-from actcache.storage.label_changes import report_opposite_labels
-from actcache.storage.labels import Annotation, LabelTable, label_array
+from actcache.storage.labels import Annotation, LabelTable, Marks, has_marks, label_array
 from actcache.storage.manifest import FORMAT_VERSION, Manifest, Source
-from actcache.storage.marks import Marks, has_marks
+from actcache.storage.relabel import report_opposite_labels
 from actcache.storage.table import RowTable, prompt_fingerprint
 from actcache.storage.writer import Part
 from actcache.support.terminal import log

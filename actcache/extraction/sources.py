@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from actcache.data.record import listed
 from actcache.data.row import Row
+from actcache.data.values import listed
 from actcache.errors import DamagedStoreError
 from actcache.model.tokens import Tokens
 from actcache.storage.data_file import DataFile
 from actcache.storage.files import Files
-from actcache.storage.label_changes import save_changes
 from actcache.storage.labels import PLAIN_LABEL, Annotation, LabelTable
 from actcache.storage.manifest import Manifest, Source
 from actcache.storage.matching import marks_of
+from actcache.storage.relabel import save_changes
 from actcache.storage.store import Store
 from actcache.storage.table import RowTable
 from actcache.support.terminal import log

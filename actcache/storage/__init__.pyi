@@ -1,9 +1,8 @@
 from .copies import Copies as Copies
 from .files import Files as Files, Folder as Folder
-from .labels import cell_text as cell_text
+from .labels import UNLABELLED as UNLABELLED, cell_text as cell_text, has_marks as has_marks
 from .locations import open_files as open_files
 from .manifest import Manifest as Manifest
-from .marks import UNLABELLED as UNLABELLED, has_marks as has_marks
 from .matching import CUT_SHORT as CUT_SHORT
 from .memory import CARD_SHARE as CARD_SHARE, HOST_SHARE as HOST_SHARE, free_host_memory as free_host_memory
 from .pooling import pooled_features as pooled_features, pooled_values as pooled_values

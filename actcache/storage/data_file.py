@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from actcache.data.row import Row, conversation_digest, digest_of
+from actcache.storage.labels import has_marks
 from actcache.storage.manifest import Source
-from actcache.storage.marks import has_marks
 from actcache.support.seals import digest
 
 

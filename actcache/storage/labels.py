@@ -1,4 +1,4 @@
-"""The ids, labels and columns of one data file: a table beside the activations, which can be replaced."""
+"""The ids, labels and columns of rows, and the labels of their tokens: a table beside the activations."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,20 +6,86 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from actcache.data.row import Row
+from actcache.data.row import Message, Row
 from actcache.errors import DamagedStoreError
 from actcache.storage import units
 from actcache.storage.arrays import chunk_key, dump_array, dump_text, load_array, load_text
 from actcache.storage.files import Files
 from actcache.storage.manifest import Manifest
-from actcache.storage.marks import UNLABELLED, Marks
 from actcache.support.seals import digest
 
+UNLABELLED = -1
+
 PLAIN_LABEL = "label"  # if the label's own column has this name, a cell that only repeats the 0 or 1 is not stored
+
+
+class Run(NamedTuple):
+    """Consecutive stored tokens of a row."""
+
+    start: int
+    stop: int
+    category: str | None = None
+
+
+class Alignment(NamedTuple):
+    """Where each of a row's T stored tokens comes from."""
+
+    messages: np.ndarray  # [T], the index of its message
+    offsets: np.ndarray  # [T, 2], the characters of that message's content that it covers
+
+
+def has_marks(row: Row) -> bool:
+    return any(message.label is not None or message.spans is not None for message in row.messages)
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What a row's turns and spans say about its tokens."""
+
+    searched: tuple[Run, ...]  # these are negative, unless they are also flagged
+    flagged: tuple[Run, ...]
+
+    @staticmethod
+    def locate(messages: Sequence[Message], alignment: Alignment) -> "Marks":
+        starts, stops = alignment.offsets.T
+        searched: list[Run] = []
+        flagged: list[Run] = []
+        for index, message in enumerate(messages):
+            turn = alignment.messages == index
+            content = turn & (stops > starts)
+            if message.spans is not None or message.label == 0:
+                searched += _runs(turn)
+            elif message.label == 1:
+                # A header says nothing of what follows it. Reasoning and tool calls have no offsets to be told by.
+                flagged += _runs(turn if message.reasoning or message.tool_calls else content)
+            for span in message.spans or ():
+                flagged += _runs(content & (starts < span.end) & (stops > span.start), span.category)
+        return Marks(tuple(searched), tuple(flagged))
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Marks":
+        return Marks(**{name: tuple(Run(*run) for run in runs) for name, runs in fields.items()})
+
+    def token_labels(self, length: int, category: str | None) -> np.ndarray:
+        labels = np.full(length, UNLABELLED, np.int8)
+        for run in self.searched:
+            labels[run.start : run.stop] = 0
+        for run in self.flagged:
+            if run.category is None:  # it may or may not be of the wanted category
+                labels[run.start : run.stop] = UNLABELLED
+        for run in self.flagged:
+            if category in (None, run.category):
+                labels[run.start : run.stop] = 1
+        return labels
+
+
+def _runs(chosen: np.ndarray, category: str | None = None) -> list[Run]:
+    bounds = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
+    return [Run(start, stop, category) for start, stop in bounds.reshape(-1, 2).tolist()]
 
 
 def cell_text(value: Any) -> str:

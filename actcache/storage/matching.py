@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 
+import numpy as np
+
 from actcache.data.corrections import Correction, unescaped
-from actcache.data.record import listed, shown
-from actcache.data.row import Row
+from actcache.data.row import Message, Row
+from actcache.data.values import listed, shown
 from actcache.errors import UserError
 from actcache.storage.data_file import conversation_number
 from actcache.storage.exchange import Exchange
-from actcache.storage.marks import Marks, align_by_text, find_contents, has_marks
+from actcache.storage.labels import Alignment, Marks, has_marks
 from actcache.storage.store import Store
 from actcache.support.seals import digest
 
@@ -89,7 +91,7 @@ def _with_conversation(store: Store, rows: list[int], given: Row) -> list[int]:
 
 def _content_starts(exchange: Exchange, row: Row) -> dict[int, int] | None:
     truncated = bool(exchange.table["truncated"][exchange.row])
-    return find_contents(row.messages, "".join(exchange.token_texts), truncated)
+    return _find_contents(row.messages, "".join(exchange.token_texts), truncated)
 
 
 def marks_of(exchange: Exchange, row: Row) -> Marks | None:
@@ -99,5 +101,53 @@ def marks_of(exchange: Exchange, row: Row) -> Marks | None:
     if exchange.table_has_offsets:
         alignment = exchange.table.alignment(exchange.row)
     else:
-        alignment = align_by_text(row.messages, _content_starts(exchange, row) or {}, exchange.token_texts)
+        alignment = _align_by_text(row.messages, _content_starts(exchange, row) or {}, exchange.token_texts)
     return Marks.locate(row.messages, alignment)
+
+
+def _find_contents(messages: Sequence[Message], text: str, truncated: bool) -> dict[int, int] | None:
+    """Where each message's content starts in a row's stored text, or None if the text is another.
+
+    This is for tables of format 1, which have neither offsets nor a digest of each conversation. A message that
+    truncation has cut is left out.
+    """
+    starts = {}
+    position = 0
+    for index, message in enumerate(messages):
+        core = message.content.strip()
+        if not core:
+            continue
+        found = _find_whole(core, text, position)
+        if found is not None:
+            starts[index] = found - message.content.index(core)
+            position = found + len(core)
+        elif not truncated:
+            return None
+    return starts
+
+
+def _find_whole(core: str, text: str, position: int) -> int | None:
+    """The first place where the content stands between pieces of a template, not inside a longer text."""
+    found = text.find(core, position)
+    while found >= 0:
+        before = text[:found].rstrip(" ")[-1:]
+        after = text[found + len(core) :].lstrip(" ")[:1]
+        if before in ">]:\n" and after in "<[\n":  # true of an empty string too
+            return found
+        found = text.find(core, found + 1)
+    return None
+
+
+def _align_by_text(messages: Sequence[Message], starts: dict[int, int], token_texts: Sequence[str]) -> Alignment:
+    """The alignment of the tokens that cover the contents that `_find_contents` found."""
+    lengths = np.array([len(text) for text in token_texts])
+    firsts = np.cumsum(lengths) - lengths
+    # A token without text is an early part of the character that comes next.
+    bounds = np.stack([firsts, firsts + np.maximum(lengths, 1)], axis=1)
+    alignment = Alignment(messages=np.full(len(lengths), -1), offsets=np.zeros_like(bounds))
+    for index, start in starts.items():
+        within = np.clip(bounds - start, 0, len(messages[index].content.rstrip()))
+        covering = within[:, 1] > within[:, 0]
+        alignment.messages[covering] = index
+        alignment.offsets[covering] = within[covering]
+    return alignment

@@ -13,8 +13,8 @@ from actcache.model.tokens import ASSISTANT, Tokens, mark_shared
 from actcache.storage import units
 from actcache.storage.arrays import GROUP, dump_array, load_array
 from actcache.storage.files import Files
+from actcache.storage.labels import Alignment
 from actcache.storage.manifest import Manifest, Source
-from actcache.storage.marks import Alignment
 from actcache.support.seals import digest
 
 # The dimensions of each array. Format 1 has only these,

@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from actcache.data import limits
-from actcache.data.formats import FORMATS
 from actcache.data.options import DataOptions
 from actcache.data.reading import read_rows
 from actcache.data.row import Message, Row
+from actcache.data.sources import FORMATS
+from actcache.data.values import MAX_ROW_CHARACTERS
 from actcache.errors import UserError
 
 TABLE = [
@@ -113,7 +113,7 @@ class TestEveryFormat:
             read(f"a.{ending}.gz", gzip.compress(content)[:-9])
 
     def test_row_over_the_limit(self, ending, tmp_path):
-        WRITERS[ending](tmp_path / f"a.{ending}", [{"text": "x" * (limits.MAX_ROW_CHARACTERS + 1)}])
+        WRITERS[ending](tmp_path / f"a.{ending}", [{"text": "x" * (MAX_ROW_CHARACTERS + 1)}])
         with pytest.raises(UserError, match=r"(line \d|row \d|0.json): the row is over the limit of 16,000,000"):
             read_rows(tmp_path / f"a.{ending}")
 
@@ -290,7 +290,7 @@ def test_a_cell_may_be_longer_than_the_csv_modules_default(read):
 
 
 def test_compression_bombs_are_refused(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1_000_000)
+    monkeypatch.setattr("actcache.data.values.FREE_EXPANSION_BYTES", 1_000_000)
     with pytest.raises(UserError, match="expands to over 300 times"):
         read("a.jsonl.gz", gzip.compress(b"\n" * 3_000_000))
     pq.write_table(pa.table({"text": ["x" * 10_000] * 2_000}), tmp_path / "a.parquet")

@@ -18,7 +18,7 @@ from actcache.cli import main
 from actcache.data import Message, Row, Span
 from actcache.model import Renderer
 from actcache.storage.exchange import Exchange
-from actcache.storage.marks import Alignment, Marks
+from actcache.storage.labels import Alignment, Marks
 from tests import tiny
 from tests.store_tools import WORKERS, chunks_among, contents, speed_up, writes
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from actcache import DataOptions, UserError, read_rows
-from actcache.data.eval_logs import zipfile
+from actcache.data.json_files import zipfile
 from actcache.data.row import Message, Span, ToolCall
 from tests.manual import REPOSITORY
 
