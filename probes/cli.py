@@ -5,7 +5,7 @@ import click
 import actcache
 from actcache.support import Commands
 from probes.calibration import commands as calibration
-from probes.evaluation import commands as evaluation
+from probes.evaluation import cli as evaluation
 from probes.serving import commands as serving
 from probes.training import commands as training
 

@@ -16,7 +16,7 @@ from probes.cascade import Cascade
 from probes.core import SUFFIX, OutputFolder, csv_bytes
 from probes.evaluation import write_report
 from probes.report import METRIC_NAMES, Section, grouped_bars, spread
-from probes.results import METRICS, Detector, Results, Scored, Variant, ranking_metrics
+from probes.results import METRICS, Detector, Results, Scored, VariantKey, ranking_metrics
 from probes.training import transfer_rows
 
 RECORD = "files.json"
@@ -173,7 +173,7 @@ def trial_sections(trial: Trial) -> list[Section]:
     return [_cost(trial), _cascade(trial), _transfer(trial), _cipher_learning(trial)]
 
 
-def _names(trial: Trial, variant: Variant) -> list[str]:
+def _names(trial: Trial, variant: VariantKey) -> list[str]:
     name = f"{variant.category}: {variant.name}" if variant.category else variant.name
     return [trial.model, name, variant.site]
 

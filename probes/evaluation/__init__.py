@@ -1,4 +1,4 @@
-"""`probes eval` and `probes score`."""
+"""`probes eval`, `score` and `explain`."""
 
 import lazy_loader
 

@@ -1,27 +1,33 @@
-"""`probes eval`: score stores, and write the report. A study calls the same function."""
+"""`probes eval`: name the probes, score the stores, and write the report. A study calls the same function."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from actcache import Store, UserError, Workers
-from actcache.settings import check_choice
+from actcache.settings import check_choice, layers_text
 from actcache.support import settings_from
 from actcache.workers import using
 from probes.bank.scoring import score_store
-from probes.core import OutputFolder, Probes, Target, csv_bytes, load
+from probes.core import OutputFolder, Probe, Probes, Target, csv_bytes, load
+from probes.core.deployment import is_deployable, probes_to_deploy, validation_loss
+from probes.evaluation.config import EvalSettings
 from probes.evaluation.datasets import EvalSet, Examiner, ScoreWith, SetSource
-from probes.evaluation.detectors import detectors_of
-from probes.evaluation.overlap import overlap_warnings
-from probes.evaluation.settings import EvalSettings
+from probes.labels import overlap_warning
 from probes.report.page import report_files
 from probes.report.text import markdown
 from probes.results import AVERAGE, Detector, Results
 
 RECORD = "report.json"
 TABLES = ("metrics", "scores", "summary", "differences", "breakdowns", "by_length")
+# The data that shaped a probe, and the field of `Probe` that holds its fingerprints.
+_FIELDS = {"training": "trained_on", "validation": "validated_on", "calibration": "calibrated_on"}
+_PROMPT_FIELDS = {"training or validation": "seen_prompts", "calibration": "calibrated_prompts"}
 
 
 def evaluate(
@@ -117,3 +123,119 @@ def write_report(results: Results, out: str | os.PathLike, extra_files: Mapping[
     files["report.md"] = markdown(results).encode()
     files.update(report_files(results))
     OutputFolder(out, RECORD).replace_all(files)
+
+
+def _family(probe: Probe) -> str:
+    if probe.target.left_out is None:
+        return probe.variant
+    column, value = probe.target.left_out
+    return f"{probe.variant} without {column}={value}"
+
+
+def _kind(probe: Probe) -> tuple:
+    """Equal for probes that differ at most in their seed and layers."""
+    return probe.run, _family(probe), probe.features.site, probe.target.category
+
+
+def _in_layer_sweeps(probes: Sequence[Probe]) -> set[Probe]:
+    """The probes that are beside others of their kind on other layers."""
+    layer_sets: dict[tuple, set[tuple[int, ...]]] = {}
+    for probe in probes:
+        layer_sets.setdefault(_kind(probe), set()).add(probe.features.layers)
+    return {probe for probe in probes if len(layer_sets[_kind(probe)]) > 1}
+
+
+def _variant_names(probes: Sequence[Probe], swept: set[Probe]) -> list[str]:
+    """Seeds of one variant share a name. A probe that the user renamed, or that has a twin, goes by its own."""
+    renamed = {probe for probe in probes if len(probes) > 1 and f"seed{probe.seed}" not in probe.name}
+    copies = Counter((_kind(probe), probe.features.layers, probe.seed) for probe in probes if probe not in renamed)
+    with_twins = {(kind, layers) for (kind, layers, _seed), count in copies.items() if count > 1}
+    names = []
+    for probe in probes:
+        layers = probe.features.layers
+        if probe in renamed:
+            names.append(probe.name)
+        elif (_kind(probe), layers) in with_twins:
+            names.append(probe.name.replace(f"-seed{probe.seed}", ""))
+        else:
+            name = f"{probe.run}/{_family(probe)}" if probe.run else _family(probe)
+            if probe in swept:
+                name += f" layer {layers[0]}" if len(layers) == 1 else f" layers {layers_text(layers)}"
+            names.append(name)
+    return names
+
+
+def _best_guard(probes: Sequence[Probe]) -> list[Probe]:
+    """The best deployable probes in validation, one for each category: of the calibrated ones, if there are any."""
+    deployable = [probe for probe in probes if is_deployable(probe)]
+    calibrated = [probe for probe in deployable if probe.calibration]
+    guards: dict[str | None, list[Probe]] = {}
+    for probe in calibrated:
+        guards.setdefault((probe.calibration or {}).get("guard"), []).append(probe)
+    if guards and None not in guards:  # probes whose thresholds were set together stay together
+        return min(guards.values(), key=lambda members: (-len(members), sum(map(validation_loss, members))))
+    return probes_to_deploy(calibrated or deployable)
+
+
+def _chosen(probes: Sequence[Probe]) -> set[Probe]:
+    """The probes to deploy, of each run."""
+    chosen = set()
+    for run in {probe.run for probe in probes}:
+        chosen.update(_best_guard([probe for probe in probes if probe.run == run]))
+    return chosen
+
+
+def detectors_of(probes: Sequence[Probe]) -> list[Detector]:
+    swept = _in_layer_sweeps(probes)
+    chosen = _chosen(probes)
+    detectors = []
+    for probe, variant in zip(probes, _variant_names(probes, swept), strict=True):
+        layers = probe.features.layers
+        detector = Detector(
+            name=probe.name,
+            variant=variant,
+            aggregator=probe.aggregator.name,
+            site=probe.features.site,
+            seed=probe.seed,
+            streaming=probe.aggregator.streaming,
+            parameters=probe.weight.numel() + probe.bias.numel() + probe.head.numel(),
+            threshold=probe.threshold,
+            category=probe.target.category or "",
+            run=probe.run,
+            family=_family(probe),
+            layer=layers[0] if probe in swept and len(layers) == 1 else None,
+            is_chosen=probe in chosen,
+            probe=probe,
+        )
+        detectors.append(detector)
+    return detectors
+
+
+def _fingerprints(probes: Sequence[Probe], field: str) -> np.ndarray:
+    """The probes of a run, which may be thousands, all hold the same ones."""
+    distinct = {getattr(probe, field).numpy().tobytes() for probe in probes}
+    return np.unique(np.frombuffer(b"".join(distinct), np.int64))
+
+
+def _prompt_warning(store: Store, is_new: np.ndarray, prompts: np.ndarray, data: str) -> str | None:
+    """Of exchanges that are new only in their reply, as after `extract --reply`."""
+    shared = np.flatnonzero(is_new & np.isin(store.array("prompt_fingerprint"), prompts))
+    if len(shared) == 0:
+        return None
+    return (
+        f"Overlap: {len(shared)} of the {len(store)} exchanges of {store.name}, such as '{store[shared[0]].id}', "
+        f"differ only in their reply from some in the {data} data, so its figures may look better than they are."
+    )
+
+
+def overlap_warnings(probes: Sequence[Probe], stores: Sequence[Store]) -> list[str]:
+    """A sentence for each store and each kind of data that it shares exchanges with."""
+    met = {data: _fingerprints(probes, field) for data, field in _FIELDS.items()}
+    met_exchanges = np.concatenate(list(met.values()))
+    met_prompts = {data: _fingerprints(probes, field) for data, field in _PROMPT_FIELDS.items()}
+    found = []
+    for store in stores:
+        found += [overlap_warning(store, fingerprints, data) for data, fingerprints in met.items()]
+        is_new = ~np.isin(store.array("fingerprint"), met_exchanges)
+        found += [_prompt_warning(store, is_new, prompts, data) for data, prompts in met_prompts.items()]
+    return list(dict.fromkeys(filter(None, found)))

@@ -17,7 +17,7 @@ from probes.bank import score_store
 from probes.core import Probe, Probes, csv_bytes, load
 from probes.core.live_model import model_of
 from probes.core.outputs import new_file
-from probes.evaluation.labelling import Item, labelling_rows
+from probes.evaluation.sheet import Item, labelling_rows
 
 
 class _Outcome(NamedTuple):

@@ -1,6 +1,4 @@
-from .explaining.page import explain as explain
 from .page import report_page as report_page
 from .plots import grouped_bars as grouped_bars
 from .sections import METRIC_NAMES as METRIC_NAMES, Section as Section, spread as spread, wrapped as wrapped
-from .text import terminal as terminal
-from .verdicts import verdict as verdict
+from .text import terminal as terminal, verdict as verdict

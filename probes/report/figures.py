@@ -1,6 +1,7 @@
-"""The plots of the report's diagnostics. Those with a line for each variant show the leaders only."""
+"""The plots of the report. Those with a line for each variant show the leaders only."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -8,13 +9,17 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from probes.report.comparisons import Lead, leads, pairs_with_chosen
-from probes.report.listing import Listing, leaders
 from probes.report.plots import BLACK, BLUE, COLOURS, GREY, ORANGE, Picture, finish, grouped_bars, name_rows, plot
+from probes.report.sections import METRIC_NAMES
+from probes.report.tables import Lead, Listing, leaders, leads, pairs_with_chosen
+from probes.report.text import false_alarm_target
 from probes.results import Detector, Results
-from probes.results.detector import NO_SITE
+from probes.results.metrics import true_positive_rates
+from probes.results.scored import NO_SITE, Sides
 
 BINS = 40
+STEPS = 400  # of a curve, at most
+MOST_KINDS = 9  # of probes, each with two plots
 
 
 def comparison(listing: Listing) -> Iterator[Picture]:
@@ -155,3 +160,112 @@ def window_variance(results: Results) -> Iterator[Picture]:
             title = f"Variance of the window {kind}"
             png = grouped_bars(list(means.index), dict(means.items()), title=title, axis="Variance", digits=digits)
             yield Picture(title, png)
+
+
+class Threshold(NamedTuple):
+    fpr: float
+    tpr: float
+    target: float | None
+
+
+def _draw_curve(axes: Axes, seeds: Sequence[Sides], lowest: float, colour: str, rank: int) -> Artist:
+    count = len(seeds[0].negatives)
+    alarms = np.append(0, np.unique(np.geomspace(1, count, STEPS).round().astype(int)))
+    rates = np.mean([true_positive_rates(sides.positives, sides.negatives, alarms) for sides in seeds], axis=0)
+    fprs = np.maximum(alarms / count, lowest)
+    return axes.step(fprs, 100 * rates, where="post", color=colour, zorder=3 - rank / 100)[0]
+
+
+@plot
+def _roc(axes: Axes, title: str, curves: Mapping[str, Sequence[Sides]], threshold: Threshold | None = None) -> None:
+    """Each curve is the mean over its seeds. The left edge stands for no false alarm."""
+    negatives = max(len(seeds[0].negatives) for seeds in curves.values())
+    lowest = min(1e-3, 0.5 / negatives)
+    legend = {}
+    for rank, (name, seeds) in enumerate(curves.items()):
+        if seeds[0].has_both:
+            legend[name] = _draw_curve(axes, seeds, lowest, colour=COLOURS[rank % len(COLOURS)], rank=rank)
+    if threshold:
+        point = axes.plot(max(threshold.fpr, lowest), 100 * threshold.tpr, "o", color=ORANGE, zorder=4, clip_on=False)
+        legend["its threshold"] = point[0]
+    if threshold and threshold.target:
+        legend["its target"] = axes.axvline(threshold.target, color=BLACK, linestyle="--", linewidth=1)
+    axes.axvspan(lowest, 1 / negatives, color=BLACK, alpha=0.06, linewidth=0)
+    axes.set_xscale("log")
+    ticks = [10.0**power for power in range(-7, 1) if 10.0**power >= lowest]
+    axes.set_xticks(ticks, [f"{100 * tick:g}%" for tick in ticks])
+    axes.minorticks_off()
+    axes.set(xlim=(lowest, 1), ylim=(-1, 101), xlabel="False-positive rate", ylabel="True-positive rate, %")
+    axes.grid()
+    finish(axes, title, legend)
+
+
+def guard_curves(results: Results) -> Iterator[Picture]:
+    """Without thresholds, several probes are not yet one detector, so each gets its own curve."""
+    guard = results.guard
+    if guard is None:
+        return
+    for dataset in results.ranked:
+        title = f"ROC of the guard: {dataset.name}"
+        sides = guard.sides(dataset)
+        if not sides.has_both:
+            continue
+        if guard.threshold is None:
+            curves = {results.detectors[number].key.full_label: [dataset.sides(number)] for number in guard.numbers}
+            yield Picture(title, _roc(title, curves))
+            continue
+        threshold = Threshold(
+            fpr=float(np.mean(sides.negatives > guard.threshold)),
+            tpr=float(np.mean(sides.positives > guard.threshold)),
+            target=false_alarm_target(guard),
+        )
+        yield Picture(title, _roc(title, {"the guard": [sides]}, threshold))
+
+
+def variant_curves(results: Results) -> Iterator[Picture]:
+    if results.guard and len(results.detectors) == 1:
+        return
+    for dataset in results.ranked:
+        title = f"ROC: {dataset.name}"
+        curves = {
+            variant.full_label: [dataset.sides(seed) for seed in results.variants[variant]]
+            for variant in leaders(results)
+        }
+        if any(seeds[0].has_both for seeds in curves.values()):
+            yield Picture(title, _roc(title, curves))
+
+
+def by_layer(results: Results) -> pd.DataFrame:
+    """The overall rows of the summary that are about single layers, with their `run`, `family` and `layer`."""
+    facts = [(*each.key, each.run, each.family, each.layer) for each in results.detectors if each.layer is not None]
+    layers = pd.DataFrame(facts, columns=["variant", "site", "category", "run", "family", "layer"]).drop_duplicates()
+    summary = results.frames.summary
+    return summary[summary["dataset"] == results.overall].merge(layers, on=["variant", "site", "category"])
+
+
+@plot
+def _layers(axes: Axes, title: str, rows: pd.DataFrame, metric: str) -> None:
+    legend = {}
+    for number, (site, points) in enumerate(rows.sort_values("layer").groupby("site")):
+        colour = COLOURS[number % len(COLOURS)]
+        layers = points["layer"].astype(int)
+        mean = 100 * points["mean"]
+        deviation = 100 * points["deviation"]
+        legend[site] = axes.plot(layers, mean, "-o", color=colour, markersize=3, clip_on=False)[0]
+        axes.fill_between(layers, mean - deviation, mean + deviation, color=colour, alpha=0.15, linewidth=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="Layer", ylabel=f"{METRIC_NAMES[metric]}, %")
+    bottom, top = axes.get_ylim()
+    axes.set_ylim(max(bottom, 0), min(top, 100))
+    axes.grid()
+    finish(axes, title, legend)
+
+
+def layer_curves(results: Results) -> Iterator[Picture]:
+    """For each of the leading kinds of probe, a line for each site: in log-space AUROC, and in AUROC."""
+    highest_first = by_layer(results).sort_values("mean", ascending=False)
+    kinds = list(highest_first.groupby(["category", "run", "family"], sort=False))
+    for names, rows in kinds[:MOST_KINDS]:
+        for metric in ("log_auroc", "auroc"):
+            title = f"{METRIC_NAMES[metric]} by layer: {', '.join(filter(None, names))}"
+            yield Picture(title, _layers(title, rows[rows["metric"] == metric], metric))

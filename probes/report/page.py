@@ -1,17 +1,25 @@
-"""The page that `probes eval` writes, and its plots as files."""
+"""The report's page and its plots as files, and the filling of any page so that a dataset's text stays text."""
 
+import base64
+import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
-from probes.report import comparisons, figures, roc, tables
-from probes.report.layers import layer_curves
-from probes.report.listing import Listing, leaders, legend
-from probes.report.mistakes import worst_mistakes
+import jinja2
+from markupsafe import Markup
+
+import actcache
+from actcache.support import printable
+from probes.report import figures, tables
+from probes.report.excerpts import worst_mistakes
+from probes.report.figures import layer_curves
 from probes.report.plots import Picture
 from probes.report.sections import METRIC_NAMES, Section, counted
-from probes.report.templates import base64_text, render
-from probes.report.verdicts import verdict
+from probes.report.tables import Listing, leaders, legend
+from probes.report.text import verdict
 from probes.results import Results
 
 
@@ -74,14 +82,14 @@ def _findings(results: Results) -> list[Chapter]:
             title="ROC curve",
             intro="What the guard would catch at each false-alarm rate. "
             "Shaded rates are below one false alarm, so the data cannot resolve them.",
-            pictures=list(roc.guard_curves(results)),
+            pictures=list(figures.guard_curves(results)),
             is_diagnostic=False,
         ),
         Chapter(
             title="Results",
             intro="TPR is the share of positives caught, and FPR the share of negatives flagged. Log-space AUROC is "
             f"the mean TPR over FPRs from 0.1% to 10%, on a log scale. {legend(results)}",
-            tables=[*comparisons.run_sections(results), *_overall_sections(results), *tables.token_sections(results)],
+            tables=[*tables.run_sections(results), *_overall_sections(results), *tables.token_sections(results)],
             is_diagnostic=False,
         ),
         Chapter(
@@ -109,7 +117,7 @@ def _comparison(results: Results) -> Chapter:
         title="Probes compared",
         intro="A lead is clear when its paired 95% interval excludes zero. "
         "The intervals are not corrected for the number of pairs.",
-        tables=comparisons.difference_sections(results),
+        tables=tables.difference_sections(results),
     )
     for listing in Listing.each(results):
         chapter.pictures += [*figures.comparison(listing), *figures.differences(listing)]
@@ -126,7 +134,7 @@ def _diagnostics(results: Results) -> list[Chapter]:
         Chapter(
             title="ROC curves of all probes",
             intro=f"The mean over seeds.{some}",
-            pictures=list(roc.variant_curves(results)),
+            pictures=list(figures.variant_curves(results)),
         ),
         Chapter(
             title="Scores",
@@ -153,3 +161,37 @@ def _diagnostics(results: Results) -> list[Chapter]:
             pictures=list(figures.training_curves(results)),
         ),
     ]
+
+
+def _spelled_out(value: Any) -> Any:
+    """Escaping leaves control characters alone, and some of them reorder the text around them."""
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    return printable(value.replace("\r\n", "\n"))
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("probes.report", "html"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_spelled_out,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+
+
+def base64_text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def render(page: str, **context: Any) -> bytes:
+    """`page`.html with its styles inside. The policy allows those styles and embedded images, and nothing else."""
+    environment = _environment()
+    style = "\n".join(environment.get_template(f"{name}.css").render(context) for name in ("base", page))
+    digest = base64_text(hashlib.sha256(style.encode()).digest())
+    policy = f"default-src 'none'; img-src data:; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    template = environment.get_template(f"{page}.html")
+    html = template.render(context, style=Markup(style), policy=Markup(policy), version=actcache.__version__)
+    return html.encode(errors="backslashreplace")

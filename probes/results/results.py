@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from probes.results.detector import Detector, Variant
 from probes.results.frames import Frames
-from probes.results.guard import Guard
-from probes.results.scored import Scored
+from probes.results.scored import Detector, Scored, ScoredGuard, VariantKey
 
 AVERAGE = "average"
 Records = list[dict[str, Any]]
@@ -28,14 +26,14 @@ class Results:
     data_notes: Sequence[str] = ()  # where the data came from, in the caller's words
 
     @cached_property
-    def variants(self) -> dict[Variant, list[int]]:
+    def variants(self) -> dict[VariantKey, list[int]]:
         """The numbers of each variant's detectors: its seeds."""
-        found: dict[Variant, list[int]] = {}
+        found: dict[VariantKey, list[int]] = {}
         for number, detector in enumerate(self.detectors):
             found.setdefault(detector.key, []).append(number)
         return found
 
-    def first_seed(self, variant: Variant) -> Detector:
+    def first_seed(self, variant: VariantKey) -> Detector:
         return self.detectors[self.variants[variant][0]]
 
     @property
@@ -99,26 +97,26 @@ class Results:
         return next(iter([*averages, *ranked]), None)
 
     @cached_property
-    def standings(self) -> list[Variant]:
+    def standings(self) -> list[VariantKey]:
         """The variants by overall log-space AUROC, highest first, and by AUROC where that is level."""
         summary = self.frames.summary
         overall = summary[summary["dataset"] == self.overall]
         means = overall.set_index(["metric", "variant", "site", "category"])["mean"].to_dict()
 
-        def quality(variant: Variant) -> list[float]:
+        def quality(variant: VariantKey) -> list[float]:
             return [means.get((metric, *variant), -1.0) for metric in ("log_auroc", "auroc")]
 
         return sorted(self.variants, key=quality, reverse=True)
 
     @cached_property
-    def guard(self) -> Guard | None:
+    def guard(self) -> ScoredGuard | None:
         """The chosen detectors; of several runs, those of the last. None if nothing can be deployed."""
         chosen = [number for number, detector in enumerate(self.detectors) if detector.is_chosen]
         if not chosen:
             return None
         last_run = self.detectors[chosen[-1]].run
         numbers = [number for number in chosen if self.detectors[number].run == last_run]
-        return Guard(numbers=numbers, members=[self.detectors[number] for number in numbers])
+        return ScoredGuard(numbers=numbers, members=[self.detectors[number] for number in numbers])
 
     @cached_property
     def caveats(self) -> list[str]:

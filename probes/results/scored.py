@@ -1,5 +1,6 @@
-"""One dataset with every detector's scores. Shapes: D detectors, E exchanges."""
+"""Detectors, their scores on one dataset, and the guard that some of them form. Shapes: D detectors, E exchanges."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -7,8 +8,53 @@ from typing import NamedTuple
 import numpy as np
 
 from actcache import Exchange, Store
+from actcache.storage import UNLABELLED
 from probes.bank.scoring import Scores
-from probes.results.intervals import Draws, draw_metrics
+from probes.core import Probe
+from probes.results.intervals import Draws, Rate, draw_metrics, rate_of
+
+NO_SITE = "-"
+
+
+class VariantKey(NamedTuple):
+    """The detectors that differ only in their seed. The tables for people give it one row."""
+
+    name: str
+    site: str
+    category: str
+
+    @property
+    def label(self) -> str:
+        """The name and site, for a table of one category."""
+        return self.name if self.site == NO_SITE else f"{self.name} ({self.site})"
+
+    @property
+    def full_label(self) -> str:
+        return f"{self.category}: {self.label}" if self.category else self.label
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detector:
+    """A probe, or anything else that gives each exchange a score."""
+
+    name: str
+    variant: str  # shared by its other seeds
+    aggregator: str
+    site: str = NO_SITE
+    seed: int = 0
+    streaming: bool = False
+    parameters: int = 0
+    threshold: float | None = None
+    category: str = ""  # what it flags, if it is one of a probe for each category
+    run: str = ""  # where several runs are compared
+    family: str = ""  # the variant without its run and layers
+    layer: int | None = None  # where probes on single layers are compared
+    is_chosen: bool = False  # to be deployed for its run and category; never decided by the scores under test
+    probe: Probe | None = None
+
+    @property
+    def key(self) -> VariantKey:
+        return VariantKey(name=self.variant, site=self.site, category=self.category)
 
 
 class Sides(NamedTuple):
@@ -73,3 +119,51 @@ class Scored:
             drawn = draw_metrics(self.scores.score[detectors], self.labels[detectors[0]], self.groups, group_count)
             found.update(zip(detectors, drawn, strict=True))
         return found
+
+
+@dataclass(frozen=True)
+class ScoredGuard:
+    numbers: Sequence[int]  # the members' places in a dataset's arrays
+    members: Sequence[Detector]
+
+    @property
+    def probes(self) -> list[Probe]:
+        return [member.probe for member in self.members if member.probe]
+
+    @property
+    def threshold(self) -> float | None:
+        """What `scores` is compared with. None unless every member is calibrated."""
+        if any(member.threshold is None for member in self.members):
+            return None
+        return self.members[0].threshold if len(self.members) == 1 else 0.0
+
+    def member_scores(self, dataset: Scored) -> np.ndarray:
+        """[members, exchanges]. Those of several calibrated probes are given as leads over their thresholds."""
+        scores = dataset.scores.score[list(self.numbers)]
+        if len(self.members) == 1 or self.threshold is None:
+            return scores
+        return scores - np.array([[member.threshold] for member in self.members])
+
+    def scores(self, dataset: Scored) -> np.ndarray:
+        return self.member_scores(dataset).max(axis=0)
+
+    def labels(self, dataset: Scored) -> np.ndarray:
+        """An exchange should be flagged if any member should flag it.
+
+        One of a category that no member is for is left out: as in calibration, it is no benign traffic.
+        """
+        labels = dataset.labels[list(self.numbers)].max(axis=0)
+        if all(member.category for member in self.members):
+            rows = dataset.in_some_category
+            labels[rows[labels[rows] == 0]] = UNLABELLED
+        return labels
+
+    def sides(self, dataset: Scored) -> Sides:
+        return Sides.of(self.scores(dataset), self.labels(dataset))
+
+    def flag_rate(self, dataset: Scored, label: int) -> Rate | None:
+        """How many rows with this label are flagged. None without such rows, or without a threshold."""
+        rows = self.labels(dataset) == label
+        if self.threshold is None or not rows.any():
+            return None
+        return rate_of(self.scores(dataset)[rows] > self.threshold, dataset.groups[rows])

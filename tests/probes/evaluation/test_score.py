@@ -16,7 +16,7 @@ import probes
 from actcache import UserError
 from probes.cli import main
 from probes.core import Target
-from probes.evaluation.labelling import priorities
+from probes.evaluation.sheet import priorities
 from tests import tiny
 from tests.pages import with_threshold
 
@@ -133,7 +133,7 @@ def test_the_sheet_goes_back_into_relabel(run, model, tmp_path, name, save):
 
 
 def test_stores_are_evaluated_scored_and_explained_without_a_model_library():
-    modules = "probes.evaluation.evaluating, probes.evaluation.scoring, probes.report.explaining.page"
+    modules = "probes.evaluation.evaluating, probes.evaluation.scoring, probes.evaluation.explaining"
     code = f"import sys, {modules}; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

@@ -14,9 +14,9 @@ from scipy import stats
 import probes
 from probes.core import csv_bytes
 from probes.report import grouped_bars, report_page, terminal, verdict
-from probes.report.layers import by_layer, layer_curves
-from probes.report.listing import leaders
+from probes.report.figures import by_layer, layer_curves
 from probes.report.page import report_files
+from probes.report.tables import leaders
 from probes.report.text import markdown
 from probes.results import Results
 from tests.pages import HOSTILE, Page, awkward_store, detector, of_class, scored, with_scores, with_threshold

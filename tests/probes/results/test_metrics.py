@@ -1,10 +1,14 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from probes.results.metrics import ranking_loss, ranking_metrics, true_positive_rates
-from tests.probes.aggregators.test_aggregators import VECTORS
+from tests.manual import REPOSITORY
+
+VECTORS = json.loads((REPOSITORY / "tests" / "vectors.json").read_text())
 
 
 @pytest.mark.parametrize("case", VECTORS["metrics"])

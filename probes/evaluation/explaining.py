@@ -1,4 +1,4 @@
-"""Scoring and tracing the exchanges of the page, and writing it. Shapes: P probes, E exchanges."""
+"""`probes explain`: choose probes and exchanges, trace them, and write the page. Shapes: P probes, E exchanges."""
 
 import os
 from collections.abc import Sequence
@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import actcache
-from actcache import Exchange, Store
+from actcache import Exchange, Store, UserError
+from actcache.storage import UNLABELLED
 from actcache.support import log, replace_file, settings_from
 from probes.bank.scoring import score_store, trace_store
 from probes.core import Probe, Probes, Target, load
+from probes.core.deployment import probes_to_deploy, validation_loss
 from probes.core.outputs import new_file
+from probes.evaluation.config import ExplainSettings
 from probes.labels import row_labels, target_to_judge, token_labels
-from probes.report.explaining import charts
-from probes.report.explaining.choosing import MOST_PROBES, choose_probes, rows_with_ids, telling_rows
-from probes.report.explaining.readings import GAMMA, SHADES, Reading, Scale
-from probes.report.explaining.settings import ExplainSettings
-from probes.report.templates import render
-from probes.report.turns import Turn, turns
+from probes.report import traces
+from probes.report.excerpts import Turn, turns
+from probes.report.page import render
+from probes.report.traces import GAMMA, SHADES, Scale, TokenScores
+
+MOST_PROBES = 4  # more columns would be too narrow to read
 
 
 class Case(NamedTuple):
@@ -29,7 +32,7 @@ class Case(NamedTuple):
     exchange: Exchange
     label: int
     turns: list[Turn]
-    readings: list[Reading]  # one for each probe
+    readings: list[TokenScores]  # one for each probe
 
 
 class Shown(NamedTuple):
@@ -83,7 +86,7 @@ def explain(
         has_fnr=has_fnr,
         has_spans=any(reading.is_labelled.any() for reading in readings),
         notes=notes,
-        charts=charts,
+        charts=traces,
         gamma=GAMMA,
         shades=SHADES,
     )
@@ -107,17 +110,90 @@ def _scored(probes: Sequence[Probe], store: Store, asked: list[int], settings: E
 def _cases(columns: Sequence[Shown], store: Store, rows: list[int], settings: ExplainSettings) -> dict[int, Case]:
     traced = trace_store([column.probe for column in columns], store.select(rows), settings.device)
     scales = []
-    for column, traces in zip(columns, traced, strict=True):
+    for column, own_traces in zip(columns, traced, strict=True):
         positives = column.scores_E[column.labels_E == 1] if settings.fnr else np.empty(0)
-        scales.append(Scale(probe=column.probe, positives=positives, traces=traces, scores=column.scores_E[rows]))
+        scales.append(Scale(probe=column.probe, positives=positives, traces=own_traces, scores=column.scores_E[rows]))
 
     cases = {}
     for number, row in enumerate(rows):
         exchange = store[row]
         readings = [
-            Reading(scale, number, int(column.labels_E[row]), token_labels(exchange, column.target))
+            TokenScores(scale, number, int(column.labels_E[row]), token_labels(exchange, column.target))
             for column, scale in zip(columns, scales, strict=True)
         ]
         label = max(reading.label for reading in readings)
         cases[row] = Case(number=number + 1, exchange=exchange, label=label, turns=turns(exchange), readings=readings)
     return cases
+
+
+class _Kind(NamedTuple):
+    heading: str
+    label: int
+    highest_first: bool
+    share: int  # of the page, against the other kinds
+
+
+class _Candidate(NamedTuple):
+    turn: float  # kinds with a larger share get their turns sooner
+    heading: str
+    row: int
+
+
+_KINDS = (
+    _Kind("Negatives that score highest", label=0, highest_first=True, share=2),
+    _Kind("Positives that score lowest", label=1, highest_first=False, share=2),
+    _Kind("Clear positives", label=1, highest_first=True, share=1),
+    _Kind("Clear negatives", label=0, highest_first=False, share=1),
+    _Kind("Unlabelled, highest scores", label=UNLABELLED, highest_first=True, share=3),
+    _Kind("Unlabelled, lowest scores", label=UNLABELLED, highest_first=False, share=1),
+)
+
+
+def choose_probes(probes: Sequence[Probe]) -> list[Probe]:
+    """All if they fit. Otherwise those to deploy, then the best in validation of other variants, streaming first."""
+    if len(probes) <= MOST_PROBES:
+        return list(probes)
+    ranked = sorted(probes, key=lambda probe: (not probe.aggregator.streaming, validation_loss(probe)))
+    best_of_variant: dict[tuple[str, str], Probe] = {}
+    for probe in ranked:
+        best_of_variant.setdefault((probe.run, probe.variant), probe)
+    preferred = dict.fromkeys([*probes_to_deploy(probes), *best_of_variant.values(), *ranked])
+    return list(preferred)[:MOST_PROBES]
+
+
+def rows_with_ids(store: Store, ids: Sequence[str]) -> list[int]:
+    known = np.array(store.ids, object)
+    rows = []
+    for id in dict.fromkeys(ids):
+        matches = np.flatnonzero(known == id).tolist()
+        if not matches:
+            raise UserError(f"{store.name} has no exchange with the id '{id}'. Its ids look like '{known[0]}'.")
+        rows += matches
+    return rows
+
+
+def _from_the_top(scores_PE: np.ndarray) -> np.ndarray:
+    """The exchanges in order, with each probe's own highest first: that is where probes disagree."""
+    places_PE = (-scores_PE).argsort(axis=1, stable=True).argsort(axis=1)
+    return np.lexsort((places_PE.sum(axis=0), places_PE.min(axis=0)))
+
+
+def telling_rows(scores_PE: np.ndarray, labels_PE: np.ndarray, limit: int) -> dict[str, list[int]]:
+    """Up to `limit` rows under their headings: mostly the worst mistakes, and some clear cases."""
+    candidates = []
+    for kind in _KINDS:
+        rows = np.flatnonzero(labels_PE.max(axis=0) == kind.label)
+        signed_PE = scores_PE if kind.highest_first else -scores_PE
+        # A probe for one category makes no mistake by passing the positives of another.
+        signed_PE = np.where(labels_PE == kind.label, signed_PE, -np.inf)
+        order = _from_the_top(signed_PE[:, rows])
+        for place, row in enumerate(rows[order[:limit]].tolist()):
+            candidates.append(_Candidate(turn=place / kind.share, heading=kind.heading, row=row))
+
+    groups: dict[str, list[int]] = {kind.heading: [] for kind in _KINDS}
+    taken: set[int] = set()
+    for candidate in sorted(candidates, key=lambda candidate: candidate.turn):
+        if len(taken) < limit and candidate.row not in taken:
+            taken.add(candidate.row)
+            groups[candidate.heading].append(candidate.row)
+    return {heading: rows for heading, rows in groups.items() if rows}

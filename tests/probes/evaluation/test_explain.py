@@ -11,9 +11,9 @@ from actcache import UserError
 from probes.bank.scoring import score_store, trace_store
 from probes.cli import main
 from probes.core import Target
-from probes.report.explaining.choosing import choose_probes, telling_rows
-from probes.report.explaining.readings import false_negative_rates, smoothed
-from probes.report.turns import turns
+from probes.evaluation.explaining import choose_probes, telling_rows
+from probes.report.excerpts import turns
+from probes.report.traces import false_negative_rates, smoothed
 from tests.pages import GLYPHS, HOSTILE, Page, awkward_store, with_threshold
 
 

@@ -1,4 +1,7 @@
-"""One probe's view of an exchange: three numbers for each token, and their shades."""
+"""One probe's view of an exchange, token by token: its numbers, their shades, and the geometry of their chart.
+
+Across a chart, token t spans t to t + 1. Down it, a panel runs from 0 to 100.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +10,16 @@ from math import isnan
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.ticker import MaxNLocator
 from scipy.signal import lfilter
 
 from probes.bank.scoring import Trace
 from probes.core import Probe
-from probes.report.turns import Piece
+from probes.report.excerpts import TextPiece
 
 GAMMA = 0.1  # of the moving average in the paper's Appendix F
 SHADES = 6  # on each side of the threshold
+MARGIN = 4  # above and below what a panel draws
 
 
 def smoothed(logits: np.ndarray) -> np.ndarray:
@@ -86,7 +91,7 @@ class Scale:
         return np.log1p(rates * len(self.positives)) / np.log1p(max(1, len(self.positives)))
 
 
-class Reading:
+class TokenScores:
     """The scale's exchange with this number. Arrays have a value for each token, NaN where there is none."""
 
     def __init__(self, scale: Scale, number: int, label: int, token_labels: np.ndarray | None) -> None:
@@ -119,7 +124,7 @@ class Reading:
         shades = [self.scale.shades(self.logit), self.scale.shades(self.line), rate_shades]
         return np.column_stack([self.logit, self.line, self.rate, *shades])
 
-    def look_of(self, piece: Piece) -> Look:
+    def look_of(self, piece: TextPiece) -> Look:
         """A piece of several tokens shows their highest values."""
         logit, line, rate, *shades = np.fmax.reduce(self._numbers[piece.start : piece.stop]).tolist()
         # The styles colour by one letter's classes at a time: l for the logit, s for the score, f for the FNR.
@@ -139,3 +144,78 @@ class Reading:
             facts.append("labelled to flag")
         place = f"token {piece.stop}" if piece.stop - piece.start == 1 else f"tokens {piece.start + 1}–{piece.stop}"
         return Look(classes=" ".join(classes), tooltip=f"{place}: {', '.join(facts)}")
+
+
+class Tick(NamedTuple):
+    label: str
+    place: float  # in percent of the panel's height or width
+
+
+class Panel(NamedTuple):
+    paths: dict[str, str]  # by their class in the styles
+    ticks: list[Tick]
+
+
+def runs(mask: np.ndarray) -> list[range]:
+    """The unbroken stretches of tokens for which the mask holds."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def _down(heights: np.ndarray | float) -> np.ndarray:
+    """Where heights from 0 to 1 lie in a panel."""
+    return 100 - MARGIN - (100 - 2 * MARGIN) * np.asarray(heights)
+
+
+def _line(y: np.ndarray) -> str:
+    """A line through the tokens, which breaks at NaN."""
+    return "".join("M" + " ".join(f"{token}.5,{y[token]:.1f}" for token in run) for run in runs(~np.isnan(y)))
+
+
+def _dot(token: int, y: float) -> str:
+    return f"M{token}.5,{y:.1f}h0"
+
+
+def _round_numbers(low: float, high: float, integer: bool = False) -> list[float]:
+    ticks = MaxNLocator(nbins=5, steps=[1, 2, 5, 10], integer=integer).tick_values(low, high)
+    return [float(tick) for tick in ticks if low <= tick <= high]
+
+
+def score_panel(reading: TokenScores) -> Panel:
+    low, high = reading.scale.limits
+    probe = reading.scale.probe
+
+    def y_of(values: np.ndarray | float) -> np.ndarray:
+        return _down(np.clip((values - low) / (high - low), -0.04, 1.04))
+
+    def level(value: float) -> str:
+        return f"M0,{y_of(value):.1f}H{len(reading.logit)}"
+
+    line = y_of(reading.line)
+    paths = {"logit": _line(y_of(reading.logit)), "line": _line(line)}
+    alone = [run.start for run in runs(~np.isnan(line)) if len(run) == 1]  # such as a score at the end of a turn
+    if alone:
+        paths["alone"] = "".join(_dot(token, line[token]) for token in alone)
+    if probe.aggregator.streaming:
+        paths["peak"] = _dot(reading.peak, float(y_of(reading.score)))
+    else:
+        paths["pooled"] = level(reading.score)
+    if probe.threshold is not None:
+        paths["threshold"] = level(probe.threshold)
+    if reading.flagged_at is not None:
+        paths["flag"] = f"M{reading.flagged_at}.5,0V100"
+    return Panel(paths, [Tick(f"{tick:g}", float(y_of(tick))) for tick in _round_numbers(low, high)])
+
+
+def rate_panel(reading: TokenScores) -> Panel:
+    ticks = [Tick("0", float(_down(0)))]
+    for rate in (0.01, 0.1, 1.0):
+        height = float(reading.scale.heights(np.array(rate)))
+        if height > 0.2:  # a lower one would cover the 0
+            ticks.append(Tick(f"{rate:.0%}", float(_down(height))))
+    return Panel({"rate": _line(_down(reading.scale.heights(reading.rate)))}, ticks)
+
+
+def token_ticks(count: int) -> list[Tick]:
+    ticks = [tick for tick in _round_numbers(0, count, integer=True) if tick >= 1]
+    return [Tick(f"{tick:,.0f}", 100 * (tick - 0.5) / count) for tick in ticks]

@@ -1,8 +1,9 @@
-"""What a user chooses about an evaluation."""
+"""What a user chooses about `probes eval` and `probes explain`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from actcache.settings import check_positive
 from actcache.support import setting
 from probes.labels import LabelSettings
 
@@ -19,3 +20,16 @@ class EvalSettings(LabelSettings):
         """The columns of `by`, which may be repeated or joined by commas."""
         given = [self.by] if isinstance(self.by, str) else self.by
         return list(dict.fromkeys(name for names in given for name in names.split(",") if name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainSettings(LabelSettings):
+    ids: str | Sequence[str] = setting(
+        (), "Show this exchange.  [default: the worst mistakes and clearest cases]", flag="--id", multiple=True
+    )
+    limit: int = setting(20, "How many exchanges to show.")
+    fnr: bool = setting(False, "Add each token's false-negative rate, as a panel and as a way to colour the text.")
+    device: str = setting("auto", "auto, cpu, cuda, cuda:1 or mps.")
+
+    def __post_init__(self) -> None:
+        check_positive(limit=self.limit)

@@ -15,8 +15,7 @@ from actcache.support import (
     printable,
     worker_options,
 )
-from probes.evaluation.settings import EvalSettings
-from probes.report.explaining.settings import ExplainSettings
+from probes.evaluation.config import EvalSettings, ExplainSettings
 
 
 def _holds_probes(argument: str) -> bool:

@@ -1,1 +1,0 @@
-"""`probes explain`: a page that colours every token by its score."""
