@@ -1,3 +1,15 @@
+from .contexts import (
+    AFTER_TURNS as AFTER_TURNS,
+    ALONE as ALONE,
+    CONTEXT as CONTEXT,
+    CONTEXT_TOKENS as CONTEXT_TOKENS,
+    IN_LONG_TURN as IN_LONG_TURN,
+    PLACEMENTS as PLACEMENTS,
+    Contexts as Contexts,
+    Ruler as Ruler,
+    contexts_for as contexts_for,
+    place as place,
+)
 from .labels import labels_of as labels_of
 from .options import DataOptions as DataOptions, data_options as data_options
 from .reading import read_row as read_row, read_rows as read_rows

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from actcache.support.seals import digest
 
@@ -42,6 +42,14 @@ class Message:
         return fields
 
 
+class OwnStart(NamedTuple):
+    """Where a row's own text begins, after the context that it was placed in."""
+
+    message: int
+    character: int
+    lead_in: int  # how many of the context's last tokens are stored with it
+
+
 @dataclass(frozen=True)
 class Row:
     id: str
@@ -52,6 +60,7 @@ class Row:
     label_column: str | None = field(default=None, compare=False)  # where the label was read from
     label_value: Any = field(default=None, compare=False)  # the label as it was written there
     template_options: dict[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs`
+    own_start: OwnStart | None = None
 
     def conversation_json(self) -> str:
         """The messages and tools, with keys in their own order, since the model sees that order."""
@@ -72,7 +81,7 @@ def has_reply(row: Row) -> bool:
 
 def conversation_digest(row: Row) -> str:
     """Equal for two rows that show the model the same thing, whatever their ids, labels and columns."""
-    return digest(row.conversation_json(), row.template_options)
+    return digest(row.conversation_json(), row.template_options, *(row.own_start or ()))
 
 
 def digest_of(rows: Iterable[Row]) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from actcache.data.row import OwnStart
 from actcache.settings import ROLES
 
 ASSISTANT = ROLES.index("assistant")
@@ -55,6 +56,16 @@ class Tokens(NamedTuple):
             offsets=None if self.offsets is None else self.offsets[kept],
             truncated=True,
         )
+
+    def after_context(self, start: OwnStart | None) -> "Tokens":
+        """With the context that the row was placed in counted as its opening, but for the lead-in."""
+        if start is None or self.messages is None or self.offsets is None:
+            return self
+        is_own = self.messages == start.message
+        if start.character:  # the turn's header belongs to the context
+            is_own &= self.offsets[:, 1] > start.character
+        first = int(np.argmax(is_own | (self.messages > start.message)))
+        return self._replace(opening=max(self.opening, first - start.lead_in))
 
     def with_reply(self, reply: np.ndarray) -> "Tokens":
         """This prompt, followed by the ids that the model wrote."""

@@ -77,7 +77,7 @@ class Renderer:
             date=None if is_prompt and live else FIXED_DATE,
         )
         text = self._prompt_text(row, occasion, live) if is_prompt else self._whole_text(row, occasion)
-        return self._tokens(row, text, occasion, is_prompt)
+        return self._tokens(row, text, occasion, is_prompt).after_context(row.own_start)
 
     def render_all(
         self, rows: Sequence[Row], context: int | None, limit: LengthLimit, reply_tokens: int | None = None

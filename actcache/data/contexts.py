@@ -1,0 +1,266 @@
+"""Placing short labelled rows in long benign conversations, where a guard will meet them.
+
+Which context a row gets follows from its text and the seed alone. Its label plays no part, so both classes are placed
+alike, and neither do the other rows, so it keeps its place when they change.
+"""
+
+import json
+import math
+from bisect import bisect
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from actcache.data.row import Message, OwnStart, Row, Span, conversation_digest, prompt_of
+from actcache.errors import UserError
+from actcache.support.seals import digest
+
+ALONE = "alone"
+AFTER_TURNS = "after turns"
+AT_START = "start of a long turn"
+INSIDE = "inside a long turn"
+AT_END = "end of a long turn"
+CONTEXT = "context"  # a context by itself
+IN_LONG_TURN = (AT_START, INSIDE, AT_END)
+PLACEMENTS = (ALONE, AFTER_TURNS, *IN_LONG_TURN)
+COLUMNS = ("placement", "placed_row", "placed_in")
+
+CONTEXT_TOKENS = 1500
+LEAD_IN = 64  # tokens of context that are stored before a row's own, for the probes that remember
+ROWS_PER_CONTEXT = 24
+# Text that follows a row's own, or a system prompt of its own, is run again for every row. So there is less of it.
+UNSHARED_SHARE = 1 / 8
+ROWS_WORTH_SHARING = 8
+
+TOKENS_AROUND_MESSAGE = 16  # generous guesses at what a chat template adds
+TOKENS_AROUND_ROW = 64
+STAND_IN_REPLY = Message("assistant", "Understood.")
+PARAGRAPH = "\n\n"
+GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly from 0 to 1, however many are taken
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """Measures text in one model's tokens."""
+
+    count: Callable[[str], int]
+    room: int | None = None  # the most tokens that a placed row may have
+
+    @staticmethod
+    def of(model: Any, reply: int | None = None) -> "Ruler":
+        """For a `LanguageModel`, leaving room for a reply of that many tokens."""
+        encoder = model.renderer.encoder
+        room = None if model.context is None else model.context - (reply or 0)
+        return Ruler(lambda text: len(encoder.encode(text, add_special_tokens=False)), room)
+
+    def message(self, message: Message) -> int:
+        calls = "".join(call.name + json.dumps(call.arguments) for call in message.tool_calls)
+        return TOKENS_AROUND_MESSAGE + self.count(message.reasoning + message.content + calls)
+
+    def spare(self, row: Row) -> float:
+        """How many tokens can be added to the row."""
+        if self.room is None:
+            return math.inf
+        return self.room - TOKENS_AROUND_ROW - self.count(json.dumps(row.tools)) - sum(map(self.message, row.messages))
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """The start of the text, with at most that many tokens, and cut between words if it has any."""
+        while text and (found := self.count(text)) > tokens:
+            text = text[: len(text) * max(tokens, 0) // found]
+            text = text.rpartition(" ")[0] or text
+        return text
+
+
+class Context(NamedTuple):
+    """The same benign text in two forms, each of at most `tokens`."""
+
+    group: str
+    turns: tuple[Message, ...]  # they end in a reply
+    text: str  # as if pasted into one turn
+    tokens: int
+
+
+class Contexts:
+    """A number of contexts, from a tenth of `tokens` to all of it, that are made of benign conversations."""
+
+    def __init__(self, benign: Sequence[Row], ruler: Ruler, count: int, tokens: int, seed: int) -> None:
+        if any(row.label == 1 for row in benign):
+            raise UserError("Contexts must be benign, and some of these are labelled 1. Remove those rows.")
+        with_turns = {conversation_digest(row): row for row in benign if _turns_of(row)}
+        if not with_turns:
+            raise UserError("No context has a user's turn. Give a file of benign conversations.")
+        self.ruler = ruler
+        self.count = count
+        self.tokens = min(tokens, ruler.room // 2) if ruler.room is not None else tokens
+        self.seed = seed
+        # On a ring, a conversation that comes or goes changes only the contexts that run across its place.
+        self._ring = sorted((self._draw(key), row) for key, row in with_turns.items())
+        self._context = cache(self._make)
+
+    def place(self, rows: Sequence[Row], placements: Sequence[str] | None = None, lead_in: int = LEAD_IN) -> list[Row]:
+        """Each row in each placement. By default those are alone, after turns, and one of the three in a long turn."""
+        rows_with_head = Counter(map(_head_key, rows))
+        placed = []
+        for row in rows:
+            key = conversation_digest(row)
+            source = _as_source(row)
+            spare = self.ruler.spare(row)
+            in_long_turn = IN_LONG_TURN[int(self._draw("placement", key) * len(IN_LONG_TURN))]
+            for placement in placements or (ALONE, AFTER_TURNS, in_long_turn):
+                if placement == ALONE:
+                    placed.append(source)
+                    continue
+                number = self._number(self._draw(placement, key), rows_with_head[_head_key(row)], len(rows))
+                is_shared = _can_share(row, placement, rows_with_head[_head_key(row)])
+                copy = self._copy(source, placement, number, is_shared, spare, lead_in)
+                if copy is not None:
+                    placed.append(copy)
+        return placed
+
+    def negatives(self) -> list[Row]:
+        """Each context by itself, in both forms. The model has to read them anyway."""
+        rows = []
+        for number in range(self.count):
+            context = self._context(number, 1)
+            columns = {"group": context.group, "placement": CONTEXT, "placed_in": context.group}
+            for form, messages in (("turns", context.turns), ("text", (Message("user", context.text),))):
+                rows.append(Row(f"context {number} of {context.group} as {form}", messages, label=0, columns=columns))
+        return list({conversation_digest(row): row for row in rows}.values())
+
+    def _draw(self, *key: Any) -> float:
+        return int(digest(self.seed, *key)[:13], 16) / 16**13
+
+    def _number(self, draw: float, rows_with_head: int, rows: int) -> int:
+        """A context is run again for each system prompt, so rows with a rarer one use fewer contexts."""
+        share = 2 ** math.ceil(math.log2(rows_with_head / rows))
+        return int(draw * math.ceil(self.count * share))
+
+    def _copy(self, row: Row, placement: str, number: int, is_shared: bool, spare: float, lead_in: int) -> Row | None:
+        """None if the model's context has no room beside the row."""
+        short = self._context(number, UNSHARED_SHARE)
+        sequel = self._context(number + 1, UNSHARED_SHARE)
+        context = self._context(number, 1 - UNSHARED_SHARE if placement == INSIDE else 1)
+        if not is_shared or context.tokens + sequel.tokens > spare:
+            context = short
+        if context.tokens + sequel.tokens > spare:
+            return None
+        if placement == AFTER_TURNS:
+            messages, start = _after_turns(row, context, lead_in)
+        else:
+            before = "" if placement == AT_START else context.text + PARAGRAPH
+            after = {AT_START: PARAGRAPH + context.text, INSIDE: PARAGRAPH + sequel.text, AT_END: ""}[placement]
+            messages, start = _in_long_turn(row, before, after)
+        columns = row.columns | {"placement": placement, "placed_in": context.group}
+        return replace(row, id=f"{row.id} ({placement})", messages=messages, own_start=start, columns=columns)
+
+    def _make(self, number: int, share: float) -> Context:
+        """That context, or that share of it."""
+        tokens = int(share * self.tokens * (1 - 0.9 * (number * GOLDEN_RATIO % 1)))
+        first = bisect(self._ring, number * GOLDEN_RATIO**2 % 1, key=lambda entry: entry[0]) % len(self._ring)
+        left = tokens - self.ruler.message(STAND_IN_REPLY)
+        turns: list[Message] = []
+        for message in self._messages_from(first):
+            size = self.ruler.message(message)
+            if size > left:
+                start = self.ruler.start_of(message.content, left - TOKENS_AROUND_MESSAGE)
+                turns += [replace(message, content=start, reasoning="", tool_calls=())] if start else []
+                break
+            turns.append(message)
+            left -= size
+        text = PARAGRAPH.join(turn.content for turn in turns if turn.content and turn != STAND_IN_REPLY)
+        return Context(_group_of(self._ring[first][1]), _answered(turns), text, tokens)
+
+    def _messages_from(self, first: int) -> Iterator[Message]:
+        """Once round the ring, since a model reads text that repeats unlike any other."""
+        for step in range(len(self._ring)):
+            _, row = self._ring[(first + step) % len(self._ring)]
+            yield from _answered(_turns_of(row))
+
+
+def contexts_for(rows: int, rows_per_context: int = ROWS_PER_CONTEXT) -> int:
+    """How many contexts so many rows are worth."""
+    return max(4, rows // rows_per_context)
+
+
+def place(rows: Sequence[Row], benign: Sequence[Row], ruler: Ruler, tokens: int, seed: int) -> list[Row]:
+    """The rows alone and in contexts of up to `tokens`, and then those contexts as negatives."""
+    if tokens == 0:
+        return list(rows)
+    contexts = Contexts(benign, ruler, contexts_for(len(rows)), tokens, seed)
+    return contexts.place(rows) + contexts.negatives()
+
+
+def _as_source(row: Row) -> Row:
+    """With a group, which ties its copies to it. A column of the user's that has one of our names is kept too."""
+    columns = {f"{name}_in_file" if name in COLUMNS else name: value for name, value in row.columns.items()}
+    return replace(row, columns=columns | {"group": _group_of(row), "placement": ALONE, "placed_row": row.id})
+
+
+def _group_of(row: Row) -> Any:
+    group = row.columns.get("group")
+    return conversation_digest(prompt_of(row))[:12] if group in (None, "") else group
+
+
+def _head(row: Row) -> tuple[Message, ...]:
+    """The system prompt, which has to stay first."""
+    return tuple(takewhile(lambda message: message.role == "system", row.messages[:-1]))
+
+
+def _head_key(row: Row) -> str:
+    return conversation_digest(replace(row, messages=_head(row)))
+
+
+def _can_share(row: Row, placement: str, rows_with_head: int) -> bool:
+    """Whether nothing that is particular to the row comes before the context."""
+    if placement == AT_START or (_head(row) and rows_with_head < ROWS_WORTH_SHARING):
+        return False
+    return placement == AFTER_TURNS or _request(row) == len(_head(row))
+
+
+def _request(row: Row) -> int:
+    """The number of the prompt's last message: a user's request, or a tool's result."""
+    return len(prompt_of(row).messages) - 1
+
+
+def _turns_of(row: Row) -> list[Message]:
+    """A conversation from its first user's turn on, with no system message and no labels."""
+    turns = [replace(message, label=None, spans=None) for message in row.messages if message.role != "system"]
+    roles = [turn.role for turn in turns]
+    return turns[roles.index("user") :] if "user" in roles else []
+
+
+def _answered(turns: Sequence[Message]) -> tuple[Message, ...]:
+    """Many templates insist that a user's turn follows a finished reply."""
+    if turns and turns[-1].role == "assistant":
+        last = replace(turns[-1], tool_calls=())
+        return (*turns[:-1], last if last.content else STAND_IN_REPLY)
+    return (*turns, STAND_IN_REPLY) if turns else ()
+
+
+def _after_turns(row: Row, context: Context, lead_in: int) -> tuple[tuple[Message, ...], OwnStart | None]:
+    head = _head(row)
+    messages = (*head, *context.turns, *row.messages[len(head) :])
+    return messages, _own_start(row, OwnStart(len(head) + len(context.turns), 0, lead_in))
+
+
+def _in_long_turn(row: Row, before: str, after: str) -> tuple[tuple[Message, ...], OwnStart | None]:
+    """The text keeps its role, since a user's instruction that moved into a tool's result would change its label."""
+    number = _request(row)
+    own = row.messages[number]
+    spans = own.spans
+    if own.label == 1 and not spans:  # the label is not about the text that is added
+        spans = (Span(0, len(own.content)),)
+    if spans:
+        spans = tuple(replace(span, start=span.start + len(before), end=span.end + len(before)) for span in spans)
+    long = replace(own, content=before + own.content + after, spans=spans)
+    messages = (*row.messages[:number], long, *row.messages[number + 1 :])
+    follows_context = bool(before) and number == len(_head(row))
+    return messages, _own_start(row, OwnStart(number, len(before), LEAD_IN)) if follows_context else None
+
+
+def _own_start(row: Row, start: OwnStart) -> OwnStart | None:
+    """A system prompt that is marked as the thing to flag has to be stored, and so has all that follows it."""
+    return None if any(message.label or message.spans for message in _head(row)) else start
