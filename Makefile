@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN = .venv/bin
-INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --editable
+# `make test PINS=` in a new checkout takes the newest release of every library.
+PINS ?= --constraint constraints.txt
+INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS) --editable
 VLLM_BIN = .venv-vllm/bin
 
-.PHONY: test test-vllm test-vllm-slow demo
+.PHONY: test test-wheel test-vllm test-vllm-slow demo pins
 
 test: .venv/.dev
 	$(BIN)/ruff check .
@@ -11,6 +13,9 @@ test: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-wheel: .venv/.dev
+	.ci/wheel
 
 test-vllm: .venv-vllm/.installed
 	$(VLLM_BIN)/pytest tests_vllm -m 'not slow'
@@ -22,8 +27,13 @@ test-vllm-slow: .venv-vllm/.installed
 demo: .venv/.installed
 	$(BIN)/probe-pipeline demo
 
+# Run it in a new checkout, on the oldest Python that we support. What torch's GPU builds bring is left to torch.
+pins: PINS =
+pins: .venv/.dev
+	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable | grep -Ev '^(torch=|triton|nvidia|cuda)' > constraints.txt
+
 # torch is pinned here only: the package itself takes any release from 2.11 on.
-.venv/.installed: pyproject.toml
+.venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 uv
 	$(INSTALL) .

@@ -18,13 +18,13 @@ from actcache.encodings import ENCODINGS, Frame, signs_of
 from actcache.extraction.recorder import Calibration, Recorder
 from actcache.model.reference import Reference
 from actcache.model.tokens import Tokens
-from tests.tiny import tokenizer
+from benchmarks.byte_tokenizer import tokenizer
 
 CLOSING_TOKENS = 2  # that the byte tokenizer's template adds to a text
 NOISE_TOKENS = 512
 
 
-class Shape(NamedTuple):
+class LlamaShape(NamedTuple):
     """A Llama, and the length of the exchanges that it is timed on."""
 
     hidden: int
@@ -35,12 +35,12 @@ class Shape(NamedTuple):
     exchange_tokens: int
 
 
-LLAMA_8B = Shape(hidden=4096, layers=32, intermediate=14336, heads=32, vocabulary=128256, exchange_tokens=3000)
-TINY = Shape(hidden=32, layers=2, intermediate=32, heads=4, vocabulary=259, exchange_tokens=30)
+LLAMA_8B = LlamaShape(hidden=4096, layers=32, intermediate=14336, heads=32, vocabulary=128256, exchange_tokens=3000)
+TINY = LlamaShape(hidden=32, layers=2, intermediate=32, heads=4, vocabulary=259, exchange_tokens=30)
 SHAPES = {"random-8b": LLAMA_8B, "random-tiny": TINY}
 
 
-def model_folder(folder: Path, shape: Shape) -> Path:
+def model_folder(folder: Path, shape: LlamaShape) -> Path:
     """A config and a byte tokenizer, with a placeholder for the weights."""
     config = transformers.LlamaConfig(
         hidden_size=shape.hidden,
@@ -98,7 +98,7 @@ class _Noise:
 
 
 def noise_store(
-    folder: Path, lengths: Sequence[int], shape: Shape, encoding: str, rank: int | None = None
+    folder: Path, lengths: Sequence[int], shape: LlamaShape, encoding: str, rank: int | None = None
 ) -> actcache.Store:
     """A real store of one site, written without a model."""
     zeros_LH = torch.zeros(shape.layers, shape.hidden)

@@ -68,7 +68,7 @@ class Workbench:
         self._full: dict[str, Extracted] = {}
 
     @property
-    def large_shape(self) -> synthetic.Shape:
+    def large_shape(self) -> synthetic.LlamaShape:
         """For stores of noise."""
         return self.shape or synthetic.LLAMA_8B
 

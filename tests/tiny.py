@@ -4,13 +4,9 @@ import random
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-CHATML = (
-    "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}"
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+from benchmarks.byte_tokenizer import CHATML, tokenizer
+
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
 GROUPED = SIZES | {"num_key_value_heads": 1, "head_dim": 8}
 FAMILIES = {
@@ -75,16 +71,6 @@ MULTIMODAL = {
     "qwen3_vl": (GROUPED | {"rope_parameters": QWEN_ROPE}, QWEN_VISION | {"deepstack_visual_indexes": [0]}),
     "qwen3_5": (GROUPED | LINEAR_ATTENTION | {"rope_parameters": QWEN_ROPE}, QWEN_VISION),
 }
-
-
-def tokenizer(template=CHATML):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    backend.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|pad|>"])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|pad|>", chat_template=template
-    )
 
 
 def save_model(folder, family="llama", template=CHATML, seed=0, **changes):

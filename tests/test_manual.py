@@ -1,0 +1,29 @@
+"""The README and the tutorial, run from top to bottom with a tiny model."""
+
+import pandas as pd
+import pytest
+
+import actcache
+import probes
+from tests.manual import REPOSITORY, Reader
+
+
+@pytest.fixture
+def reader(model, tmp_path):
+    return Reader(tmp_path, model)
+
+
+def test_the_tutorial_runs(reader):
+    reader.follow((REPOSITORY / "docs/tutorial.md").read_text())
+    folder = reader.folder
+    assert actcache.open(folder / "train.zarr").labels.tolist() == pd.read_csv(folder / "checked.csv")["label"].tolist()
+    assert any("12" in output and "label" in output for output in reader.outputs)
+    assert len(pd.read_csv(folder / "comparison/differences.csv"))
+    assert probes.load(folder / "guard.safetensors")[0].calibration["fpr"] == 0.1
+    assert not [note for note in reader.names["results"].notes if "Overlap" in note]
+    assert len(reader.names["result"].flagged) == 2
+
+
+def test_an_example_that_fails_fails_its_test(reader):
+    with pytest.raises(AssertionError, match=r"actcache info missing\.zarr"):
+        reader.follow("```sh\nSTORE=missing.zarr\nactcache info $STORE  # no such store\n```")
