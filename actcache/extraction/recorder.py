@@ -13,13 +13,12 @@ from torch import Tensor
 from actcache.encodings import ENCODINGS, Encoder, Frame
 from actcache.errors import UserError
 from actcache.extraction.framing import FIXED_BATCH_TOKENS, measure_frames
-from actcache.model.adapters import without_adapter
 from actcache.model.forward import Backbone, Forward
 from actcache.model.identity import identify
-from actcache.model.loading import load_model, weight_signature
-from actcache.model.record import Sampling
+from actcache.model.loading import load_model, weight_signature, without_adapter
+from actcache.model.record import Sampling, sampling_used
 from actcache.model.reference import Reference, reference_of
-from actcache.model.replies import sampling_used, write_replies
+from actcache.model.replies import write_replies
 from actcache.model.tokens import Tokens
 from actcache.settings import ModelSpec
 from actcache.storage import units

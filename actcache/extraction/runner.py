@@ -12,10 +12,9 @@ from actcache.data.row import has_reply
 from actcache.errors import UserError
 from actcache.extraction.recorder import Calibration, Recorder, Reply
 from actcache.extraction.replies import replies_to
-from actcache.model.fixed_text import fixed_exchanges
 from actcache.model.language_model import LanguageModel
 from actcache.model.loading import check_config, pick_dtype
-from actcache.model.reference import reference_ids
+from actcache.model.reference import fixed_exchanges, reference_ids
 from actcache.model.rendering.length import within_limit
 from actcache.model.tokens import ASSISTANT, Tokens
 from actcache.settings import LengthLimit, ModelSpec

@@ -13,8 +13,7 @@ from transformers import DynamicCache
 
 from actcache.errors import UserError
 from actcache.model.configs import rope_switch
-from actcache.model.site_checks import check_hooks
-from actcache.model.sites import collect, known_sites, run_layers
+from actcache.model.sites import check_hooks, collect, known_sites, run_layers
 from actcache.model.tokens import Tokens
 from actcache.support.batching import cut_batches
 from actcache.support.terminal import log

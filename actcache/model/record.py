@@ -1,12 +1,15 @@
 """What stores and probe files record about their model. Importing this needs neither torch nor transformers."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from actcache.errors import UserError
 from actcache.settings import check_positive
 
 # Goes up whenever some row would get other token ids or roles than before.
 RENDERING = 2
+# What transformers uses where a generation config is silent.
+SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
 
 
 @dataclass(frozen=True)
@@ -54,3 +57,15 @@ class Sampling:
             raise UserError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
         if self.top_k is not None and self.top_k < 0:
             raise UserError(f"top-k must be 0, to keep every token, or above, not {self.top_k}.")
+
+
+def sampling_used(sampling: Sampling, generation_config: Any) -> Sampling:
+    """The same sampling with nothing left open: what to record beside the replies."""
+    values: dict[str, Any] = {}
+    for name, default in SAMPLING_DEFAULTS.items():
+        candidates = [getattr(sampling, name), getattr(generation_config, name, None), default]
+        values[name] = next(value for value in candidates if value is not None)
+    nothing_asked = all(getattr(sampling, name) is None for name in SAMPLING_DEFAULTS)
+    if nothing_asked and not generation_config.do_sample:
+        values["temperature"] = 0.0
+    return Sampling(max_tokens=sampling.max_tokens, **values)

@@ -9,25 +9,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from actcache.errors import UserError
 from actcache.model.configs import context_of, rope_switch
-from actcache.model.record import Sampling
+from actcache.model.record import SAMPLING_DEFAULTS, Sampling, sampling_used
 
 # Prompt and reply tokens in one batch, which bounds the memory for keys and values.
 CPU_TOKENS = 8192
 GPU_TOKENS = 32768
-# What transformers uses where a generation config is silent.
-SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
-
-
-def sampling_used(sampling: Sampling, generation_config: Any) -> Sampling:
-    """The same sampling with nothing left open: what to record beside the replies."""
-    values: dict[str, Any] = {}
-    for name, default in SAMPLING_DEFAULTS.items():
-        candidates = [getattr(sampling, name), getattr(generation_config, name, None), default]
-        values[name] = next(value for value in candidates if value is not None)
-    nothing_asked = all(getattr(sampling, name) is None for name in SAMPLING_DEFAULTS)
-    if nothing_asked and not generation_config.do_sample:
-        values["temperature"] = 0.0
-    return Sampling(max_tokens=sampling.max_tokens, **values)
 
 
 def write_replies(model: Any, prompts: Sequence[np.ndarray], sampling: Sampling, seed: int) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ import transformers
 
 import actcache
 from actcache import UserError
-from actcache.model import LanguageModel, digests, files, identify, is_adapter_of, model_key, same_adapter, same_model
+from actcache.model import LanguageModel, files, identify, identity, is_adapter_of, model_key, same_adapter, same_model
 from actcache.settings import ModelSpec
 from tests import tiny
 
@@ -21,11 +21,11 @@ from tests import tiny
 def whole_reads(monkeypatch, tmp_path):
     """Makes a tiny model's weights count as large and settled. Gives the names of the files that are read whole."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(digests, "SAMPLES", 3)
-    monkeypatch.setattr(digests, "SAMPLE_BYTES", 2000)
-    monkeypatch.setattr(digests, "SETTLING_SECONDS", 0)
-    names, read = [], digests._read_whole
-    monkeypatch.setattr(digests, "_read_whole", lambda path: (names.append(path.name), read(path))[1])
+    monkeypatch.setattr(identity, "SAMPLES", 3)
+    monkeypatch.setattr(identity, "SAMPLE_BYTES", 2000)
+    monkeypatch.setattr(identity, "SETTLING_SECONDS", 0)
+    names, read = [], identity._read_whole
+    monkeypatch.setattr(identity, "_read_whole", lambda path: (names.append(path.name), read(path))[1])
     return names
 
 
@@ -68,7 +68,7 @@ def test_a_large_file_is_read_whole_once(folder, whole_reads):
 
 
 def test_a_file_that_has_only_just_changed_is_not_remembered(folder, monkeypatch, tmp_path):
-    monkeypatch.setattr(digests, "SETTLING_SECONDS", 1000)
+    monkeypatch.setattr(identity, "SETTLING_SECONDS", 1000)
     identity_of(folder)
     assert not (tmp_path / "cache").exists()
 
@@ -83,10 +83,10 @@ def test_a_damaged_or_unwritable_cache_changes_nothing(folder, tmp_path, monkeyp
 
 
 def test_the_sampled_digest_is_format_1s(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "SAMPLE_BYTES", 2)
+    monkeypatch.setattr(identity, "SAMPLE_BYTES", 2)
     (tmp_path / "weights").write_bytes(b"0123456789")
     described = json.dumps([10, hashlib.sha256(b"014589").hexdigest()])
-    found = digests.digests_of(tmp_path / "weights")
+    found = identity.digests_of(tmp_path / "weights")
     assert found.sampled == hashlib.blake2b(described.encode(), digest_size=12).hexdigest()
     assert found.whole == hashlib.sha256(b"0123456789").hexdigest()
 

@@ -7,11 +7,10 @@ import transformers
 
 from actcache import UserError
 from actcache.model import LanguageModel, Renderer, reference_of, replies
-from actcache.model.adapters import without_adapter
-from actcache.model.fixed_text import fixed_exchanges
-from actcache.model.record import Sampling
-from actcache.model.reference import reference_ids
-from actcache.model.replies import sampling_used, write_replies
+from actcache.model.loading import without_adapter
+from actcache.model.record import Sampling, sampling_used
+from actcache.model.reference import fixed_exchanges, reference_ids
+from actcache.model.replies import write_replies
 from tests import templates, tiny
 from tests.actcache.model.test_families import from_the_stream, on_cpu, plainly_loaded
 from tests.actcache.model.test_models import edited
