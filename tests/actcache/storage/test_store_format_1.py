@@ -168,3 +168,13 @@ def test_an_upgrade_without_the_right_model_changes_nothing(tmp_path):
         with pytest.raises(UserError, match="model revision"):
             actcache.upgrade("positives.zarr", model=tiny.save_model(tmp_path / "other", seed=1))
     assert keys == []
+
+
+@pytest.mark.parametrize("name", ["hybrid.zarr", "relabelled.zarr"])
+def test_one_that_the_second_release_upgraded_or_added_to_opens(name):
+    expected = json.loads((FIXTURES / "format-1/changed.json").read_text())[name]
+    store = actcache.open(FIXTURES / "format-1" / name)
+    assert (store.digest, store.ids, store.labels.tolist()) == (expected["digest"], expected["ids"], expected["labels"])
+    torch.testing.assert_close(
+        store.features("attn", "last")[:, -1].tolist(), expected["last_token"], atol=1e-4, rtol=0
+    )
