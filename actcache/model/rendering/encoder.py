@@ -18,24 +18,24 @@ _BOUNDARY = uuid.uuid4().hex  # in no one's text
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedText:
     """Token ids, and the characters of the text that each covers. Several tokens may cover one character."""
 
     ids: np.ndarray
     starts: np.ndarray
     ends: np.ndarray
 
-    def __getitem__(self, tokens: slice) -> "Encoded":
-        return Encoded(ids=self.ids[tokens], starts=self.starts[tokens], ends=self.ends[tokens])
+    def __getitem__(self, tokens: slice) -> "EncodedText":
+        return EncodedText(ids=self.ids[tokens], starts=self.starts[tokens], ends=self.ends[tokens])
 
 
-def _encoded(encoding: Any, shift: int = 0) -> Encoded:
+def _encoded(encoding: Any, shift: int = 0) -> EncodedText:
     # A token that the tokenizer itself puts at the end says that it is at 0.
     offsets = np.maximum.accumulate(np.array(encoding.offsets, np.int64).reshape(-1, 2)) + shift
-    return Encoded(ids=np.array(encoding.ids, np.int32), starts=offsets[:, 0], ends=offsets[:, 1])
+    return EncodedText(ids=np.array(encoding.ids, np.int32), starts=offsets[:, 0], ends=offsets[:, 1])
 
 
-class Encoder:
+class TextEncoder:
     def __init__(self, tokenizer: Any, template: ChatTemplate) -> None:
         self.adds_specials = template.is_plain  # a template writes its own
         self.unknown_id = tokenizer.unk_token_id
@@ -64,7 +64,7 @@ class Encoder:
         speller.encode_special_tokens = True
         return speller
 
-    def encode(self, text: str, typed: Sequence[range]) -> Encoded:
+    def encode(self, text: str, typed: Sequence[range]) -> EncodedText:
         """`typed` are the places of the control strings that must stay text."""
         usual = _encoded(self.backend.encode(text, add_special_tokens=self.adds_specials))
         if not typed:
@@ -88,13 +88,13 @@ class Encoder:
                 start = usual.ends[before] if before >= 0 else 0
                 stretch = self._spell(text, int(start), int(stretch.ends[-1]))
             parts += [stretch, usual[after : after + 1]]
-        return Encoded(
+        return EncodedText(
             ids=np.concatenate([part.ids for part in parts]),
             starts=np.concatenate([part.starts for part in parts]),
             ends=np.concatenate([part.ends for part in parts]),
         )
 
-    def _spell(self, text: str, start: int, stop: int) -> Encoded:
+    def _spell(self, text: str, start: int, stop: int) -> EncodedText:
         # SentencePiece puts a space before a text's first word, so a later stretch is encoded behind a token.
         lead = _BOUNDARY if start else ""
         encoding = self._speller.encode(lead + text[start:stop], add_special_tokens=False)

@@ -14,8 +14,8 @@ from datetime import datetime
 import numpy as np
 
 from actcache.data.row import Message, Row, ToolCall
-from actcache.model.rendering.encoder import Encoder
-from actcache.model.rendering.marks import any_of
+from actcache.model.rendering.encoder import TextEncoder
+from actcache.model.rendering.pieces import any_of
 from actcache.model.rendering.template import FIXED_DATE
 from actcache.model.tokens import NO_MESSAGE, Tokens
 from actcache.settings import ROLES
@@ -54,7 +54,7 @@ def sample_rows(switches: Sequence[str]) -> list[Row]:
 
 
 @dataclass(frozen=True)
-class Sample:
+class RenderedSample:
     tokens: Tokens
     firsts: list[int]  # the first token of each piece
     stops: list[int]  # the token after its last
@@ -82,10 +82,10 @@ class IdReader:
 
     def __init__(
         self,
-        encoder: Encoder,
+        encoder: TextEncoder,
         header_ids: Sequence[int],
         rows: Sequence[Row],
-        sample: Callable[[Row, datetime], Sample | None],
+        sample: Callable[[Row, datetime], RenderedSample | None],
     ) -> None:
         self._backend = encoder.backend
         controls = encoder.control_ids.values()
@@ -155,7 +155,7 @@ class IdReader:
                 pattern += "[0-9]{1,4}" if word.isdigit() else _DATE_WORD
         return _Opening(spelling=spelling, pattern=re.compile(pattern), owner=_owner(today, today.opening))
 
-    def _cues_of(self, sample: Sample) -> list[_Cue]:
+    def _cues_of(self, sample: RenderedSample) -> list[_Cue]:
         tokens = sample.tokens
         cues = []
         for stop, first in zip(sample.stops, sample.firsts[1:], strict=False):

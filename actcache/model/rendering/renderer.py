@@ -14,14 +14,13 @@ import numpy as np
 
 from actcache.data.row import Row, has_reply
 from actcache.errors import UserError
-from actcache.model.rendering import length, mending
-from actcache.model.rendering.encoder import Encoder
-from actcache.model.rendering.forms import THINK_TAGS
-from actcache.model.rendering.id_reader import IdReader, Sample, sample_rows
-from actcache.model.rendering.layout import layout_of
-from actcache.model.rendering.marks import StandIns
-from actcache.model.rendering.ownership import Ownership
-from actcache.model.rendering.template import FIXED_DATE, ChatTemplate, Occasion, Refusal
+from actcache.model.rendering import length, text_forms
+from actcache.model.rendering.encoder import TextEncoder
+from actcache.model.rendering.id_reader import IdReader, RenderedSample, sample_rows
+from actcache.model.rendering.pieces import StandIns
+from actcache.model.rendering.roles import TokenOwners, layout_of
+from actcache.model.rendering.template import FIXED_DATE, ChatTemplate, RenderMode, TemplateRefusal
+from actcache.model.rendering.text_forms import THINK_TAGS
 from actcache.model.tokens import Tokens, count_text_forms
 from actcache.settings import ROLES, LengthLimit
 from actcache.support.terminal import log, progress
@@ -41,7 +40,7 @@ class Renderer:
         for name in self.template_options:
             if name not in self._template.source and name != "continue_final_message":
                 log.warning(f"The model's chat template does not use the option '{name}', so it has no effect.")
-        self._encoder = Encoder(tokenizer, self._template)
+        self._encoder = TextEncoder(tokenizer, self._template)
         self.encoder = self._encoder.backend  # for plain text, with no truncation or padding
         self._stand_ins = StandIns([*self._encoder.control_ids, *THINK_TAGS])
         self._layout = layout_of(self._template, self._encoder)
@@ -71,13 +70,13 @@ class Renderer:
 
         is_prompt = generation_prompt or continue_final_message
         continued = continue_final_message or bool(asks_to_continue)
-        occasion = Occasion(
+        mode = RenderMode(
             generation_prompt=generation_prompt and not continued,
             continued=continued,
             date=None if is_prompt and live else FIXED_DATE,
         )
-        text = self._prompt_text(row, occasion, live) if is_prompt else self._whole_text(row, occasion)
-        return self._tokens(row, text, occasion, is_prompt).after_context(row.own_start)
+        text = self._prompt_text(row, mode, live) if is_prompt else self._whole_text(row, mode)
+        return self._tokens(row, text, mode, is_prompt).after_context(row.own_start)
 
     def render_all(
         self, rows: Sequence[Row], context: int | None, limit: LengthLimit, reply_tokens: int | None = None
@@ -116,11 +115,11 @@ class Renderer:
                 return True
         return bool(self.render(row).text_forms)
 
-    def _attempt(self, row: Row, occasion: Occasion) -> mending.Attempt:
-        return partial(mending.attempt, self._template, self._stand_ins, row, occasion)
+    def _attempt(self, row: Row, mode: RenderMode) -> text_forms.Attempt:
+        return partial(text_forms.attempt, self._template, self._stand_ins, row, mode)
 
-    def _whole_text(self, row: Row, occasion: Occasion) -> mending.Text:
-        text = mending.whole(row, self._attempt(row, occasion))
+    def _whole_text(self, row: Row, mode: RenderMode) -> text_forms.RenderedText:
+        text = text_forms.whole(row, self._attempt(row, mode))
         if text is None:
             raise UserError(
                 f"The model's chat template cannot render the row '{row.id}' without losing text. "
@@ -128,22 +127,22 @@ class Renderer:
             )
         return text
 
-    def _prompt_text(self, row: Row, occasion: Occasion, live: bool) -> mending.Text:
+    def _prompt_text(self, row: Row, mode: RenderMode, live: bool) -> text_forms.RenderedText:
         if self._template.is_plain:  # which has no forms but ours
-            return self._whole_text(row, occasion)
+            return self._whole_text(row, mode)
         try:
-            return mending.as_served(row, self._attempt(row, occasion))
-        except Refusal as refusal:
+            return text_forms.as_served(row, self._attempt(row, mode))
+        except TemplateRefusal as refusal:
             if live:
                 raise UserError(
                     f"The model's chat template refuses this prompt ({refusal}). Give it messages that it accepts."
                 ) from refusal
-        return self._whole_text(row, occasion)
+        return self._whole_text(row, mode)
 
-    def _tokens(self, row: Row, text: mending.Text, occasion: Occasion, is_prompt: bool) -> Tokens:
+    def _tokens(self, row: Row, text: text_forms.RenderedText, mode: RenderMode, is_prompt: bool) -> Tokens:
         encoded = self._encoder.encode(text.text, text.typed)
         if text.located and len(encoded.ids) and encoded.ends[-1] > text.located[0].start:
-            tokens = Ownership(row, text.text, encoded, text.located, self._layout).tokens(occasion)
+            tokens = TokenOwners(row, text.text, encoded, text.located, self._layout).tokens(mode)
         elif is_prompt and len(encoded.ids):
             tokens = self.with_options(row.template_options).read_ids(encoded.ids)
         else:
@@ -152,7 +151,7 @@ class Renderer:
             known = self.with_options(row.template_options).read_ids(encoded.ids)
             tokens = tokens._replace(opening=min(tokens.opening, known.opening))
         dropped = dict.fromkeys(piece.kind.value for piece in text.lost)
-        return tokens._replace(text_forms=mending.names_of(text.forms), dropped=tuple(dropped))
+        return tokens._replace(text_forms=text_forms.names_of(text.forms), dropped=tuple(dropped))
 
     def _id_reader(self, options_json: str) -> IdReader:
         options = json.loads(options_json)
@@ -161,15 +160,15 @@ class Renderer:
         rows = sample_rows(self._template.switches)
         return IdReader(self._encoder, self._layout.header_ids, rows, partial(self._sample, options))
 
-    def _sample(self, options: dict[str, Any], row: Row, date: datetime) -> Sample | None:
+    def _sample(self, options: dict[str, Any], row: Row, date: datetime) -> RenderedSample | None:
         row = replace(row, template_options=options)
-        occasion = Occasion(date=date)
-        with suppress(Refusal):
-            text = mending.as_served(row, self._attempt(row, occasion))
+        mode = RenderMode(date=date)
+        with suppress(TemplateRefusal):
+            text = text_forms.as_served(row, self._attempt(row, mode))
             if not text.lost:
                 encoded = self._encoder.encode(text.text, text.typed)
-                ownership = Ownership(row, text.text, encoded, text.located, self._layout)
-                return Sample(tokens=ownership.tokens(occasion), firsts=ownership.firsts, stops=ownership.stops)
+                owners = TokenOwners(row, text.text, encoded, text.located, self._layout)
+                return RenderedSample(tokens=owners.tokens(mode), firsts=owners.firsts, stops=owners.stops)
         return None
 
 

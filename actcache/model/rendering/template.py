@@ -26,12 +26,12 @@ TRIAL_WORD = "Zyzzyva"
 TRIAL_CALL = {"type": "function", "id": "abc123xyz", "function": {"name": "look", "arguments": {}}}
 
 
-class Refusal(Exception):
+class TemplateRefusal(Exception):
     """The template raised an error."""
 
 
 @dataclass(frozen=True)
-class Conversation:
+class TemplateInput:
     """What a template is given."""
 
     messages: list[dict[str, Any]]
@@ -40,7 +40,7 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Occasion:
+class RenderMode:
     """How a rendering ends, and the day on which it is made."""
 
     generation_prompt: bool = False  # with the header of a reply
@@ -72,25 +72,25 @@ class ChatTemplate:
         quoted = re.findall(r"""(?<=["'])\s*(/\w+|</?\w+>)(?=["'])""", self.source)
         return sorted(set(quoted), key=lambda word: (-len(word), word))
 
-    def apply(self, conversation: Conversation, occasion: Occasion) -> str:
+    def apply(self, conversation: TemplateInput, mode: RenderMode) -> str:
         messages = [_with_parts(message, self._roles_with_parts) for message in conversation.messages]
-        return self._run(replace(conversation, messages=messages), occasion)
+        return self._run(replace(conversation, messages=messages), mode)
 
-    def _run(self, conversation: Conversation, occasion: Occasion) -> str:
+    def _run(self, conversation: TemplateInput, mode: RenderMode) -> str:
         tools = conversation.tools or None
         try:
             source = PLAIN_TEMPLATE if self.is_plain else self.tokenizer.get_chat_template(tools=tools)
             return self.tokenizer.apply_chat_template(
                 conversation.messages,
                 tools=tools,
-                chat_template=_at_date(source, occasion.date),
+                chat_template=_at_date(source, mode.date),
                 tokenize=False,
-                add_generation_prompt=occasion.generation_prompt,
-                continue_final_message=occasion.continued,
+                add_generation_prompt=mode.generation_prompt,
+                continue_final_message=mode.continued,
                 **conversation.options,
             )
         except Exception as error:  # a template is a program, and refuses a row by raising whatever its author chose
-            raise Refusal(str(error).strip().partition("\n")[0][:200]) from error
+            raise TemplateRefusal(str(error).strip().partition("\n")[0][:200]) from error
 
     @cached_property
     def _roles_with_parts(self) -> set[str]:
@@ -113,10 +113,10 @@ class ChatTemplate:
         return roles
 
     def _prints_trial(self, messages: list[dict[str, Any]], roles_with_parts: set[str]) -> bool:
-        conversation = Conversation([_with_parts(message, roles_with_parts) for message in messages])
+        conversation = TemplateInput([_with_parts(message, roles_with_parts) for message in messages])
         try:
-            return TRIAL_WORD in self._run(conversation, Occasion())
-        except Refusal:
+            return TRIAL_WORD in self._run(conversation, RenderMode())
+        except TemplateRefusal:
             return False
 
 

@@ -10,7 +10,7 @@ from actcache.data import read_row
 from actcache.model import Renderer
 from actcache.settings import ROLES, LengthLimit
 from tests import templates
-from tests.actcache.model.rendering.test_rendering import every_template, native_ids, renderer_of, text_of, turns
+from tests.actcache.model.rendering.helpers import every_template, native_ids, renderer_of, text_of, turns
 
 
 def said(role, content, **fields):

@@ -2,7 +2,6 @@
 
 import json
 import re
-from functools import cache
 from itertools import groupby
 
 import pytest
@@ -13,41 +12,20 @@ from actcache.data.row import Message, Row, ToolCall
 from actcache.model.rendering import Renderer
 from actcache.settings import ROLES, LengthLimit
 from tests import templates
-from tests.templates import TEMPLATES
+from tests.actcache.model.rendering.helpers import (
+    every_template,
+    native_ids,
+    renderer_of,
+    text_of,
+    turns,
+    with_and_without_template,
+)
 
-every_template = pytest.mark.parametrize("name", TEMPLATES)
-with_and_without_template = pytest.mark.parametrize("name", [*TEMPLATES, None])
 TOOL = {"type": "function", "function": {"name": "weather", "description": "Looks up.", "parameters": {"city": "text"}}}
-
-
-@cache
-def renderer_of(name, tokenizer=templates.byte_level):
-    return Renderer(tokenizer(TEMPLATES.get(name)))
 
 
 def chat(*texts):
     return Row("r", tuple(Message(("user", "assistant")[number % 2], text) for number, text in enumerate(texts)))
-
-
-def text_of(renderer, ids):
-    return renderer.encoder.decode(list(ids), skip_special_tokens=False)
-
-
-def native_ids(name, messages, renderer=None, **arguments):
-    """From transformers itself, on the day that stores use."""
-    dated = TEMPLATES[name].replace("strftime_now('%d %b %Y')", "'26 Jul 2024'")
-    dated = dated.replace("strftime_now('%Y-%m-%d')", "'2024-07-26'")
-    if name == "parts":
-        messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
-    tokenizer = (renderer or renderer_of(name)).tokenizer
-    return tokenizer.apply_chat_template(messages, chat_template=dated, return_dict=False, **arguments)
-
-
-def turns(renderer, row, **arguments):
-    """The stored tokens, as (role, text) runs."""
-    tokens = renderer.render(row, **arguments)
-    stored = zip(tokens.roles[tokens.opening :], tokens.ids[tokens.opening :], strict=True)
-    return [(ROLES[role], text_of(renderer, (id for _, id in run))) for role, run in groupby(stored, lambda x: x[0])]
 
 
 @st.composite

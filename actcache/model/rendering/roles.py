@@ -1,22 +1,96 @@
-"""Giving each token to a message, and to the characters of that message's content.
+"""Giving each token to a message, and so a role, and to the characters of that message's content.
 
 A message owns its header, its text and its closing. The tokens of the text are known from where the pieces are. What
 has to be decided is where, between two messages, the closing of one ends and the header of the next begins.
 """
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from actcache.data.row import Row
-from actcache.model.rendering.encoder import Encoded
-from actcache.model.rendering.layout import Layout
-from actcache.model.rendering.locating import Located
-from actcache.model.rendering.marks import Kind
-from actcache.model.rendering.template import Occasion
+from actcache.model.rendering.encoder import EncodedText, TextEncoder
+from actcache.model.rendering.pieces import LocatedPiece, PieceKind, any_of
+from actcache.model.rendering.template import (
+    TRIAL_CALL,
+    TRIAL_WORD,
+    ChatTemplate,
+    RenderMode,
+    TemplateInput,
+    TemplateRefusal,
+)
 from actcache.model.tokens import ASSISTANT, NO_MESSAGE, Tokens
 from actcache.settings import ROLES
+
+# Control tokens that are headers by their names, such as GLM's <|assistant|> and DeepSeek's <｜User｜>.
+_NAMES_A_ROLE = re.compile(r"[<\[|｜]+(system|developer|user|assistant|observation)[>\]|｜]+", re.IGNORECASE)
+# The headers of a tool's result in Gemma-4, Mistral and DeepSeek.
+_HEADS_A_RESULT = ("<|tool_response>", "[TOOL_RESULTS]", "<｜tool▁outputs▁begin｜>")
+
+
+@dataclass(frozen=True)
+class TurnLayout:
+    header_ids: list[int]  # the control tokens with which a header begins
+    header_texts: re.Pattern[str]  # the first words of the headers that have no control token
+    special_ids: list[int]
+    closings: dict[str, str]  # what follows the last message, by its role
+    ends_in_place_of_reply: bool  # a last token, as Phi-3's end of text, is written only if no reply is asked for
+    has_opening: bool
+    closes_turns: bool  # every message is closed by a special token before the next header
+
+
+def layout_of(template: ChatTemplate, encoder: TextEncoder) -> TurnLayout:
+    def texts_after(*messages: dict[str, Any], generation_prompt: bool = False) -> list[str]:
+        """What the template writes after the content of each message, or nothing if it does not print them all."""
+        count = sum(message["content"] == TRIAL_WORD for message in messages)
+        with suppress(TemplateRefusal):
+            text = template.apply(TemplateInput(list(messages)), RenderMode(generation_prompt=generation_prompt))
+            texts = text.split(TRIAL_WORD)[1:]
+            if len(texts) == count:
+                return texts
+        return [""] * count
+
+    user = {"role": "user", "content": TRIAL_WORD}
+    assistant = {"role": "assistant", "content": TRIAL_WORD}
+    call = {"role": "assistant", "content": "", "tool_calls": [TRIAL_CALL]}
+    result = {"role": "tool", "content": TRIAL_WORD, "tool_call_id": TRIAL_CALL["id"]}
+    controls = any_of(encoder.control_ids)
+    special_ids = set(encoder.special_ids)
+    specials = any_of(control for control, id in encoder.control_ids.items() if id in special_ids)
+    closings = {"user": texts_after(user)[-1], "assistant": texts_after(user, assistant)[-1]}
+    closing_controls = set(controls.findall("".join(closings.values())))
+
+    headers = {name for name in encoder.control_ids if _NAMES_A_ROLE.fullmatch(name) or name in _HEADS_A_RESULT}
+    header_texts = set()
+    betweens = texts_after(user, assistant, user)[:-1]
+    for closing, between in zip(closings.values(), betweens, strict=False):
+        first_word = between.removeprefix(closing).split()[:1]
+        if between.startswith(closing) and not controls.search("".join(first_word)):
+            header_texts.update(first_word)
+        else:
+            headers.update([name for name in controls.findall(between) if name not in closing_controls][:1])
+
+    def is_closed(between: str) -> bool:
+        first = specials.search(between)
+        return first is not None and first[0] not in headers
+
+    before_reply = texts_after(user, generation_prompt=True)[-1]
+    ends_in_control = closings["user"].endswith(tuple(encoder.control_ids))
+    return TurnLayout(
+        header_ids=[encoder.control_ids[header] for header in headers],
+        header_texts=any_of(header_texts),
+        special_ids=encoder.special_ids,
+        closings=closings | {"tool": texts_after(user, call, result)[-1]},
+        ends_in_place_of_reply=ends_in_control and not before_reply.startswith(closings["user"]),
+        has_opening=not template.is_plain,
+        closes_turns=template.is_plain or all(map(is_closed, betweens)),
+    )
+
 
 SYSTEM = ROLES.index("system")
 TOOL = ROLES.index("tool")
@@ -29,10 +103,12 @@ def role_of(row: Row, message: int) -> int:
     return ROLES.index(role if role in ROLES else "other")
 
 
-class Ownership:
+class TokenOwners:
     """The tokens of one rendered row. There must be at least one located piece."""
 
-    def __init__(self, row: Row, text: str, encoded: Encoded, located: Sequence[Located], layout: Layout) -> None:
+    def __init__(
+        self, row: Row, text: str, encoded: EncodedText, located: Sequence[LocatedPiece], layout: TurnLayout
+    ) -> None:
         self.row = row
         self.text = text
         self.encoded = encoded
@@ -45,7 +121,7 @@ class Ownership:
         self.firsts = np.searchsorted(encoded.ends, [place.start for place in located], "right").tolist()
         self.stops = np.searchsorted(encoded.starts, [place.stop for place in located]).tolist()
 
-    def tokens(self, occasion: Occasion) -> Tokens:
+    def tokens(self, mode: RenderMode) -> Tokens:
         count = len(self.encoded.ids)
         messages = np.full(count, self.located[-1].piece.message, np.int32)
         start = 0
@@ -55,7 +131,7 @@ class Ownership:
                 messages[start:stop] = place.piece.message
                 start = stop
 
-        reply = self._start_of_reply(occasion)
+        reply = self._start_of_reply(mode)
         last_message = len(self.row.messages) - 1
         if self.located[-1].piece.message < last_message and not self.row.messages[-1].content.strip():
             messages[self._first_header(self.stops[-1], reply) : reply] = last_message
@@ -97,7 +173,7 @@ class Ownership:
             stop = int(np.searchsorted(self.encoded.starts, closing_start + len(closing)))
         elif len(specials):
             stop = start + int(specials[-1 if role == TOOL else 0]) + 1  # a tool's result may be closed in steps
-        elif place.piece.kind is Kind.TOOL:  # the rest of the schema, in a turn that it shares with a message
+        elif place.piece.kind is PieceKind.TOOL:  # the rest of the schema, in a turn that it shares with a message
             stop = limit
         else:
             stop = start
@@ -105,12 +181,12 @@ class Ownership:
             stop += 1
         return stop
 
-    def _start_of_reply(self, occasion: Occasion) -> int:
+    def _start_of_reply(self, mode: RenderMode) -> int:
         """Where the header of a reply that is yet to be written begins. Some templates write one unasked."""
         count = len(self.encoded.ids)
         last = len(self.located) - 1
         headers = self.stops[last] + np.flatnonzero(self.begins_header[self.stops[last] :])
-        if occasion.generation_prompt:
+        if mode.generation_prompt:
             return int(headers[-1]) if len(headers) else self._end_of_turn(last, count)
         if len(headers) and self.located[last].piece.message == len(self.row.messages) - 1:
             return int(headers[-1])
