@@ -1,5 +1,8 @@
-"""The README and the tutorial, run from top to bottom with a tiny model."""
+"""The manual's examples run, from top to bottom with a tiny model, and its reference has the names that it lists."""
 
+import re
+
+import griffe
 import pandas as pd
 import pytest
 
@@ -27,3 +30,15 @@ def test_the_tutorial_runs(reader):
 def test_an_example_that_fails_fails_its_test(reader):
     with pytest.raises(AssertionError, match=r"actcache info missing\.zarr"):
         reader.follow("```sh\nSTORE=missing.zarr\nactcache info $STORE  # no such store\n```")
+
+
+def test_the_python_reference_lists_only_members_that_it_can_show():
+    """The site would leave any other out without a word."""
+    loader = griffe.GriffeLoader(search_paths=[REPOSITORY])
+    for package in ("actcache", "probes", "pipeline"):
+        loader.load(package)
+    page = (REPOSITORY / "docs/python.md").read_text()
+    listed = re.findall(r"::: (\S+)\n(?: .*\n)*? +members: \[([^]]*)]", page)
+    assert listed
+    for name, members in listed:
+        assert set(re.findall(r"\w+", members)) <= set(loader.modules_collection[name].all_members), name

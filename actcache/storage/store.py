@@ -50,6 +50,11 @@ def open_all(stores: Stores) -> list[Store]:
 class Store:
     """The exchanges of a store, or a selection of them, in the input's order."""
 
+    sites: tuple[str, ...]
+    layers: tuple[int, ...]
+    hidden: int  # the model's width
+    rank: int | None  # the directions kept of each layer, or None at full width
+
     def __init__(self, location: str | os.PathLike) -> None:
         files = open_files(location)
         manifest = Manifest.require(files)
@@ -69,7 +74,7 @@ class Store:
         self.sites = contents.sites
         self.layers = contents.layers
         self.hidden = manifest.hidden
-        self.rank = contents.rank  # None unless the store is narrow
+        self.rank = contents.rank
         self.encoding = ENCODINGS[contents.encoding]
         self.chunk_tokens = manifest.chunk_tokens
         self.width = manifest.width

@@ -1,4 +1,4 @@
-"""How token logits become a loss and a score. docs/architecture.md explains how to add one to `AGGREGATORS`."""
+"""How token logits become a loss and a score. CONTRIBUTING.md explains how to add one to `AGGREGATORS`."""
 
 from probes.aggregators.base import Aggregator, State, Streaming
 from probes.aggregators.leaky import LeakyAttention
