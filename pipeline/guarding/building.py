@@ -12,7 +12,6 @@ from actcache.data import conversation_digest, has_reply
 from actcache.support import digest, log, settings_from
 from actcache.workers import using
 from pipeline.guarding.inputs import Files, Inputs
-from pipeline.guarding.replies import without_telling_replies
 from pipeline.guarding.settings import GuardSettings
 from pipeline.guarding.sizing import choose_rank
 from pipeline.guarding.splits import split
@@ -20,6 +19,7 @@ from pipeline.guarding.stores import Extractor, GuardStores, extract_all
 from pipeline.guarding.thresholds import strictest
 from probes import Probe, Results
 from probes.core import OutputFolder, probe_to_deploy
+from probes.labels import without_telling_replies
 from probes.report import report_page
 
 RECORD = "guard.json"

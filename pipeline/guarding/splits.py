@@ -11,7 +11,7 @@ from actcache import UserError
 from actcache.data import Row, prompt_of
 from actcache.support import log
 from probes.calibration import negatives_needed
-from probes.labels import row_groups, split_rows
+from probes.labels import Seen, clusters_of, independent_draws, split_rows
 
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
@@ -44,7 +44,7 @@ def split(rows: Sequence[Row], extra_benign: Sequence[Row], fpr: float, confiden
 
     for share in CALIBRATION_SHARES:
         sides = _deal(prompts, share, seed)
-        found = _independent_draws([*sides["calibration"], *map(prompt_of, extra_benign)])
+        found = independent_draws([*sides["calibration"], *map(prompt_of, extra_benign)])
         if found >= needed:
             _check_both_classes(sides)
             return Splits(**{name: sorted(int(prompt.id) for prompt in side) for name, side in sides.items()})
@@ -70,7 +70,7 @@ def _deal(prompts: list[Row], calibration_share: float, seed: int) -> dict[str, 
     sides = split_rows(prompts, shares, seed)
     dealt = sides["calibration"]
     if dealt:
-        groups = row_groups(dealt)
+        groups = clusters_of(dealt)
         is_tied = np.isin(groups, groups[[prompt.label == 0 for prompt in dealt]])
         sides["train"] += compress(dealt, ~is_tied)
         sides["calibration"] = [prompt for prompt in dealt if prompt.label == 0]
@@ -79,15 +79,10 @@ def _deal(prompts: list[Row], calibration_share: float, seed: int) -> dict[str, 
 
 def unrelated(extra_benign: Sequence[Row], rows: Sequence[Row]) -> list[Row]:
     """The extra rows that share no prompt or group with the data, which trains and tests the probe."""
-    groups = row_groups([prompt_of(row) for row in (*rows, *extra_benign)])
-    is_related = np.isin(groups[len(rows) :], groups[: len(rows)])
+    is_related = Seen.of(rows).among(extra_benign)
     if is_related.any():
         log.warning(f"Left out {is_related.sum():,} rows of --benign that share a prompt or a group with the data.")
     return list(compress(extra_benign, ~is_related))
-
-
-def _independent_draws(prompts: list[Row]) -> int:
-    return len(np.unique(row_groups(prompts))) if prompts else 0
 
 
 def _check_both_classes(sides: dict[str, list[Row]]) -> None:

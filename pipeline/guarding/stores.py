@@ -10,7 +10,6 @@ from actcache import Store, Workers
 from actcache.data import Row, conversation_digest, has_reply, prompt_of
 from actcache.support import digest, log
 from pipeline.guarding.inputs import Inputs
-from pipeline.guarding.replies import share_with_replies
 from pipeline.guarding.splits import Splits
 
 _NOT_IN_THE_VALUES = ("device", "trust_remote_code")
@@ -59,7 +58,7 @@ def _to_learn_from(name: str, numbers: list[int], inputs: Inputs, data: Store, e
     """A probe that has seen none of the model's own replies may score them all high, and then catches little."""
     stores = [data.select(numbers, name)]
     benign = [inputs.rows[number] for number in numbers if inputs.rows[number].label == 0]
-    if share_with_replies(benign) > 0.5:
+    if sum(map(has_reply, benign)) > len(benign) / 2:
         prompts = [prompt_of(row) for row in benign if has_reply(row)]
         stores.append(extractor.store(f"{name}, with the model's replies", prompts))
     return stores

@@ -8,10 +8,11 @@ import numpy as np
 
 from actcache import UserError
 from actcache.support import digest, log
-from probes.calibration.evidence import Evidence, seen_by
+from probes.calibration.evidence import Evidence
 from probes.calibration.settings import CalibrateSettings
 from probes.core import Calibration, Probe
 from probes.core.guard import template_options_of
+from probes.labels import Seen
 from probes.serving.request_log import LoggedRequest, read_log
 
 
@@ -42,7 +43,7 @@ def evidence_from_logs(probes: list[Probe], paths: list[Path], settings: Calibra
 def _independent_requests(probes: list[Probe], paths: list[Path]) -> dict[Path, list[LoggedRequest]]:
     """The first request with each prompt. What is kept must not depend on a score, or the bound would be wrong."""
     wanted = {probe.digest for probe in probes}
-    seen = set(seen_by(probes).tolist())
+    seen = Seen.in_fitting(probes).prompts
     prompts: set[int] = set()
     left_out: Counter[str] = Counter()
     logs: dict[Path, list[LoggedRequest]] = {path: [] for path in paths}

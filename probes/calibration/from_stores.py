@@ -8,11 +8,20 @@ import numpy as np
 from actcache import Store, UserError
 from actcache.support import log
 from probes.bank import Scores, check_store
-from probes.calibration.evidence import Evidence, seen_by
+from probes.calibration.evidence import Evidence
 from probes.calibration.settings import CalibrateSettings
 from probes.core import Calibration, Probe, Target, prompt_length
 from probes.core.bounds import allowed_alarms
-from probes.labels import groups, joined, joined_labels, select_rows, target_to_judge, uncategorised
+from probes.labels import (
+    Seen,
+    clusters_of,
+    has_written_reply,
+    joined,
+    joined_labels,
+    select_rows,
+    target_to_judge,
+    uncategorised,
+)
 
 StoreScorer = Callable[[Sequence[Probe], Store], Scores]
 MOST_POSITIVES = 2000  # they only estimate recall, so more would not be worth reading
@@ -26,8 +35,8 @@ def evidence_from_stores(
     judged = {own: target_to_judge(own, settings, stores) for own in dict.fromkeys(probe.target for probe in probes)}
     targets = [judged[probe.target] for probe in probes]
     labels_PE = np.stack([joined_labels(stores, target) for target in targets])
-    clusters_E = groups(stores)
-    seen_E = _seen(stores, probes, clusters_E)
+    clusters_E = clusters_of(stores)
+    seen_E = Seen.in_fitting(probes).among(stores)
     chosen_E = _independent_negatives(stores, _benign(stores, targets, labels_PE), seen_E, clusters_E)
     allowed_alarms(int(chosen_E.sum()), settings.fpr, settings.confidence)  # refuses too few before any is scored
     negatives = select_rows(stores, chosen_E)
@@ -65,13 +74,6 @@ def _benign(stores: list[Store], targets: list[Target], labels_PE: np.ndarray) -
     if unlabelled:
         log.warning(f"Left out {unlabelled} rows that have no label.")
     return benign_E
-
-
-def _seen(stores: list[Store], probes: list[Probe], clusters_E: np.ndarray) -> np.ndarray:
-    """Rows that trained or chose a probe, with or without their reply, and the other rows of their groups."""
-    seen = seen_by(probes)
-    itself_E = np.isin(joined(stores, "fingerprint"), seen) | np.isin(joined(stores, "prompt_fingerprint"), seen)
-    return np.isin(clusters_E, clusters_E[itself_E])
 
 
 def _independent_negatives(
@@ -139,7 +141,7 @@ def _coverage(negatives: list[Store], reads_replies: bool) -> Calibration:
     }
     if not reads_replies:
         return covers
-    written = [_written_replies(store) for store in negatives]
+    written = [int(has_written_reply(store).sum()) for store in negatives]
     samplings = [store.sampling for store, count in zip(negatives, written, strict=True) if store.sampling and count]
     limits = [store.reply_tokens for store in negatives if store.reply_tokens and store.array("reply_cut").any()]
     covers["longest_reply"] = max(map(_longest_reply, negatives))
@@ -147,13 +149,6 @@ def _coverage(negatives: list[Store], reads_replies: bool) -> Calibration:
     covers["samplings"] = [asdict(sampling) for sampling in dict.fromkeys(samplings)]
     covers["supplied_replies"] = sum(map(len, negatives)) - sum(written)
     return covers
-
-
-def _written_replies(store: Store) -> int:
-    """`extract --reply` leaves a row's own reply as it is. One that the model wrote belongs to none of its messages."""
-    if store.sampling is None:
-        return 0
-    return sum(int(exchange.table.alignment(exchange.row).messages[-1]) < 0 for exchange in store)
 
 
 def _longest_reply(store: Store) -> int:

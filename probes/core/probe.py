@@ -56,6 +56,8 @@ class Probe:
     rank: int | None = None  # how many directions of each layer it was trained on; None for all
     template_options: dict[str, Any] = field(default_factory=dict)  # of its training store
     seen_prompts: Tensor = field(default_factory=_no_fingerprints)  # of the training and validation rows
+    seen_earlier_prompts: Tensor = field(default_factory=_no_fingerprints)  # of their turns before the last
+    seen_groups: Tensor = field(default_factory=_no_fingerprints)  # hashes of their groups and their contexts'
     validation_scores: Tensor | None = None  # of the labelled validation rows, at the best epoch
     validation_labels: Tensor | None = None
     reference_ids: Tensor | None = None  # [T], a fixed input
@@ -63,6 +65,7 @@ class Probe:
     calibrated_on: Tensor = field(default_factory=_no_fingerprints)  # of the benign exchanges behind the threshold
     calibrated_prompts: Tensor = field(default_factory=_no_fingerprints)  # of their prompts, in the same order
     benign_scores: Tensor | None = None  # their scores, in the same order
+    calibrated_groups: Tensor = field(default_factory=_no_fingerprints)  # hashes of their groups and their contexts'
 
     # These two are not saved.
     path: Path | None = None  # the file that it was read from

@@ -17,7 +17,7 @@ from probes.bank import score_tokens
 from probes.bank.scoring import Scores, check_store
 from probes.core import Probe, Target
 from probes.evaluation.config import EvalSettings
-from probes.labels import groups, row_labels, target_to_judge, token_labels, uncategorised
+from probes.labels import clusters_of, row_labels, target_to_judge, token_labels, uncategorised
 from probes.results.scored import Detector, Scored
 
 ScoreWith = Callable[[Sequence[Probe], Store], Scores]
@@ -87,7 +87,7 @@ class Examiner:
 
         ends = np.cumsum([len(store) for store in stores])
         scored = {}
-        for key, groups_E in zip(distinct, np.split(groups(stores), ends[:-1]), strict=True):
+        for key, groups_E in zip(distinct, np.split(clusters_of(stores), ends[:-1]), strict=True):
             scored[key] = self._scored(distinct[key], targets, labels[key], groups_E)
         return [borrow(scored[each.key], scored[each.lender.key]) if each.lender else scored[each.key] for each in sets]
 

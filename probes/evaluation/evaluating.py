@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from actcache import Store, UserError, Workers
 from actcache.settings import check_choice, layers_text
 from actcache.support import settings_from
@@ -18,16 +16,13 @@ from probes.core import OutputFolder, Probe, Probes, Target, csv_bytes, load
 from probes.core.deployment import is_deployable, probes_to_deploy, validation_loss
 from probes.evaluation.config import EvalSettings
 from probes.evaluation.datasets import EvalSet, Examiner, ScoreWith, SetSource
-from probes.labels import overlap_warning
+from probes.labels import overlap_warnings
 from probes.report.page import report_files
 from probes.report.text import markdown
 from probes.results import AVERAGE, Detector, Results
 
 RECORD = "report.json"
 TABLES = ("metrics", "scores", "summary", "differences", "breakdowns", "by_length")
-# The data that shaped a probe, and the field of `Probe` that holds its fingerprints.
-_FIELDS = {"training": "trained_on", "validation": "validated_on", "calibration": "calibrated_on"}
-_PROMPT_FIELDS = {"training or validation": "seen_prompts", "calibration": "calibrated_prompts"}
 
 
 def evaluate(
@@ -209,33 +204,3 @@ def detectors_of(probes: Sequence[Probe]) -> list[Detector]:
         )
         detectors.append(detector)
     return detectors
-
-
-def _fingerprints(probes: Sequence[Probe], field: str) -> np.ndarray:
-    """The probes of a run, which may be thousands, all hold the same ones."""
-    distinct = {getattr(probe, field).numpy().tobytes() for probe in probes}
-    return np.unique(np.frombuffer(b"".join(distinct), np.int64))
-
-
-def _prompt_warning(store: Store, is_new: np.ndarray, prompts: np.ndarray, data: str) -> str | None:
-    """Of exchanges that are new only in their reply, as after `extract --reply`."""
-    shared = np.flatnonzero(is_new & np.isin(store.array("prompt_fingerprint"), prompts))
-    if len(shared) == 0:
-        return None
-    return (
-        f"Overlap: {len(shared)} of the {len(store)} exchanges of {store.name}, such as '{store[shared[0]].id}', "
-        f"differ only in their reply from some in the {data} data, so its figures may look better than they are."
-    )
-
-
-def overlap_warnings(probes: Sequence[Probe], stores: Sequence[Store]) -> list[str]:
-    """A sentence for each store and each kind of data that it shares exchanges with."""
-    met = {data: _fingerprints(probes, field) for data, field in _FIELDS.items()}
-    met_exchanges = np.concatenate(list(met.values()))
-    met_prompts = {data: _fingerprints(probes, field) for data, field in _PROMPT_FIELDS.items()}
-    found = []
-    for store in stores:
-        found += [overlap_warning(store, fingerprints, data) for data, fingerprints in met.items()]
-        is_new = ~np.isin(store.array("fingerprint"), met_exchanges)
-        found += [_prompt_warning(store, is_new, prompts, data) for data, prompts in met_prompts.items()]
-    return list(dict.fromkeys(filter(None, found)))

@@ -1,7 +1,7 @@
-"""Splitting rows into sides, such as training and validation, so that related rows stay together.
+"""Splitting rows into sides, such as training and validation, so that each cluster of related rows stays whole.
 
-A cluster is a set of rows that are linked by the same `group` or by the same exchange. A hash of the cluster decides
-its side, so a row stays where it is when other rows are added or any label changes.
+A hash of the cluster's name decides its side, so a row stays where it is when other rows are added, removed,
+reordered or relabelled.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,52 +10,62 @@ from typing import Any
 
 import numpy as np
 
-from actcache import Store, UserError
-from actcache.data import Row, conversation_digest
-from actcache.storage import cell_text
+from actcache import UserError
+from actcache.data import Row
 from actcache.support import digest
-from probes.labels.views import joined, joined_column
+from probes.labels.clusters import RowKeys, cluster_names, keys_of
+from probes.labels.views import RowsOrStores
 
 ENOUGH_CLUSTERS = 5  # a side with this many clusters of a class is never given more
-
-
-def groups(stores: Sequence[Store]) -> np.ndarray:
-    """A cluster's number for each row of the stores. Rows with the same `group`, tokens or text share one."""
-    return _clusters(joined_column(stores, "group"), joined(stores, "fingerprint").tolist(), _conversations(stores))
-
-
-def _conversations(stores: Sequence[Store]) -> list[int | None]:
-    """A hash of each row as its file had it, before the model wrote any reply. Format 1 has none."""
-    hashes: list[int | None] = []
-    for store in stores:
-        has_hashes = all(source.conversations is not None for source in store.manifest.sources)
-        hashes += store.array("conversation").tolist() if has_hashes else [None] * len(store)
-    return hashes
-
-
-def row_groups(rows: Sequence[Row]) -> np.ndarray:
-    """A cluster's number for each row of a data file. Rows with the same `group` or conversation share one."""
-    return _clusters([row.columns.get("group") for row in rows], [conversation_digest(row) for row in rows])
-
-
-def draws_of(stores: Sequence[Store], seed: int) -> np.ndarray:
-    """A number from 0 to 1 for each row of the stores, the same throughout a cluster."""
-    return _cluster_draws(groups(stores), joined_column(stores, "group"), joined(stores, "fingerprint").tolist(), seed)
+NO_SIDE = -1
 
 
 def split_rows(rows: Sequence[Row], shares: Mapping[str, float], seed: int = 0) -> dict[str, list[Row]]:
     """Split rows into named sides of about these relative sizes, such as `{"train": 3, "test": 1}`.
 
-    Each side gets both labels if there are enough clusters. If there are not, the sides named first get them.
+    Rows with one group, one prompt or one conversation stay together. Each side gets both labels if there are enough
+    such clusters. If there are not, the sides named first get them. A row that was placed in a context of another
+    side is left out.
     """
     if not rows:
         raise UserError("There are no rows to split. Give a file with some.")
-    named_groups = [row.columns.get("group") for row in rows]
-    conversations = [conversation_digest(row) for row in rows]
-    draws = _cluster_draws(_clusters(named_groups, conversations), named_groups, conversations, seed)
     classes_KE = np.array([[row.label == label for row in rows] for label in (1, 0)])
-    sides = deal(draws, list(shares.values()), classes_KE)
+    sides = sides_of(rows, np.ones(len(rows), bool), list(shares.values()), classes_KE, seed)
     return {name: list(compress(rows, sides == side)) for side, name in enumerate(shares)}
+
+
+def sides_of(
+    data: RowsOrStores, wanted_E: np.ndarray, shares: Sequence[float], classes_KE: np.ndarray, seed: int
+) -> np.ndarray:
+    """Each row's index into `shares`, or NO_SIDE if it is not wanted or was placed in a context of another side.
+
+    Clusters come from all the rows, so that the choice of rows does not change them.
+    """
+    keys = keys_of(data)
+    draws_E = np.array([draw(name, seed) for name in cluster_names(keys)])
+    contexts = {context for row in keys for context in row.contexts}
+    is_context_E = np.array([row.group in contexts for row in keys])
+    classes_KE = np.vstack([classes_KE, is_context_E])  # so that each side gets some contexts too
+
+    sides_E = np.full(len(keys), NO_SIDE)
+    sides_E[wanted_E] = deal(draws_E[wanted_E], shares, classes_KE[:, wanted_E])
+    context_sides = _context_sides(contexts, keys, sides_E, shares, seed)
+    for number, row in enumerate(keys):
+        if any(context_sides[context] != sides_E[number] for context in row.contexts):
+            sides_E[number] = NO_SIDE
+    return sides_E
+
+
+def _context_sides(
+    contexts: set[str], keys: Sequence[RowKeys], sides_E: np.ndarray, shares: Sequence[float], seed: int
+) -> dict[str, int]:
+    """A context is on the side of its own rows. Those that have none here are dealt by themselves."""
+    sides = {row.group: side for row, side in zip(keys, sides_E.tolist(), strict=True) if row.group and side != NO_SIDE}
+    absent = sorted(contexts.difference(sides))
+    if absent:
+        draws = np.array([draw(context, seed) for context in absent])
+        sides.update(zip(absent, deal(draws, shares, np.ones((1, len(absent)), bool)).tolist(), strict=True))
+    return sides
 
 
 def deal(draws: np.ndarray, shares: Sequence[float], classes_KE: np.ndarray) -> np.ndarray:
@@ -105,28 +115,3 @@ def _top_up(
 def draw(key: Any, seed: int) -> float:
     """A number from 0 to 1 that depends only on a JSON value and the seed."""
     return int(digest(seed, key)[:13], 16) / 16**13
-
-
-def _cluster_draws(
-    clusters: np.ndarray, named_groups: Sequence[Any], exchanges: Sequence[Any], seed: int
-) -> np.ndarray:
-    """A cluster is known by its first row, which appended rows do not change."""
-    _, first_rows, cluster_of = np.unique(clusters, return_index=True, return_inverse=True)
-    draws = [draw(cell_text(named_groups[row]) or exchanges[row], seed) for row in first_rows]
-    return np.array(draws)[cluster_of]
-
-
-def _clusters(named_groups: Sequence[Any], *hashes: Sequence[Any]) -> np.ndarray:
-    """The connected parts of a graph that links each row to the first with its group, and with each of its hashes."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    group_names = [cell_text(group) or None for group in named_groups]
-    links = []
-    for keys in (group_names, *hashes):
-        first_with: dict[Any, int] = {}
-        links += [(row, first_with.setdefault(key, row)) for row, key in enumerate(keys) if key is not None]
-    starts, ends = np.array(links).T
-    graph = coo_array((np.ones(len(links)), (starts, ends)), shape=(len(group_names), len(group_names)))
-    _, cluster_of = connected_components(graph, directed=False)
-    return cluster_of

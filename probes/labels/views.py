@@ -1,4 +1,7 @@
-"""Several stores as one list of rows: the first store's, then the second's, and so on."""
+"""Several stores as one list of rows: the first store's, then the second's, and so on.
+
+A rule that must also run before any model is loaded takes `RowsOrStores`: such stores, or the rows of a data file.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -8,9 +11,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from actcache import Store
+from actcache.data import Row
 from actcache.settings import check_choice
 
 Found = TypeVar("Found")
+RowsOrStores = Sequence[Row] | Sequence[Store]
 
 
 def once_per_store(read: Callable[..., Found]) -> Callable[..., Found]:
@@ -35,12 +40,19 @@ def joined(stores: Sequence[Store], name: str) -> np.ndarray:
     return np.concatenate([store.array(name) for store in stores])
 
 
-def joined_column(stores: Sequence[Store], name: str) -> list[Any]:
-    """A column of all the stores. It is None on the rows of a store that lacks it."""
+def joined_column(data: RowsOrStores, name: str) -> list[Any]:
+    """A column's value in each row, or None where a row or a store lacks it."""
     values: list[Any] = []
-    for store in stores:
-        values += store.column(name) if name in store.column_names else [None] * len(store)
+    for each in data:
+        if isinstance(each, Row):
+            values.append(each.columns.get(name))
+        else:
+            values += each.column(name) if name in each.column_names else [None] * len(each)
     return values
+
+
+def store_names(stores: Sequence[Store]) -> str:
+    return ", ".join(store.name for store in stores)
 
 
 def check_column(stores: Sequence[Store], name: str) -> None:

@@ -15,7 +15,7 @@ from actcache import Store, Workers
 from actcache.storage import UNLABELLED
 from actcache.support import digest, pick_device
 from probes.core import Features, OutputFolder, Probe, with_reference
-from probes.labels import joined, joined_labels
+from probes.labels import Seen, joined, joined_labels
 from probes.results.metrics import ranking_loss
 from probes.training.baselines import check_room, fit_baselines
 from probes.training.job import Job, Member, Trained
@@ -107,6 +107,9 @@ class _ProbeMaker:
         self.trained_on = _fingerprints(plan.train, "fingerprint")
         self.validated_on = _fingerprints(plan.val, "fingerprint")
         self.seen_prompts = _fingerprints(plan.train + plan.val, "prompt_fingerprint")
+        seen = Seen.of(plan.train + plan.val)
+        self.seen_earlier_prompts = torch.tensor(sorted(seen.earlier_prompts), dtype=torch.long)
+        self.seen_groups = torch.tensor(sorted(seen.groups), dtype=torch.long)
         with_references = [store for store in plan.train + plan.val if store.reference is not None]
         self.reference_store = with_references[0] if with_references else plan.train[0]
 
@@ -132,6 +135,8 @@ class _ProbeMaker:
             trained_on=self.trained_on,
             validated_on=self.validated_on,
             seen_prompts=self.seen_prompts,
+            seen_earlier_prompts=self.seen_earlier_prompts,
+            seen_groups=self.seen_groups,
             validation_scores=torch.from_numpy(scores),
             validation_labels=torch.from_numpy(labels),
             training=self._record(wanted, trained, scores, labels) | details,

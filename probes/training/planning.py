@@ -13,8 +13,8 @@ from probes.bank.checks import check_features, token_counts
 from probes.bank.space import Space
 from probes.core import Features, Target, pick_sites
 from probes.labels import joined_labels, token_labels
+from probes.labels.leaks import check_reply_authors, check_rounding
 from probes.training.job import Member
-from probes.training.leaks import check_no_leak
 from probes.training.learnable import Learnable, row_targets, token_targets
 from probes.training.recipes import Recipe
 from probes.training.selection import Selection, select
@@ -129,8 +129,11 @@ def plan_fit(stores: Stores, val: Stores | None, settings: FitSettings) -> FitPl
             seeds = range(1 if variant.aggregator.closed_form else settings.seeds)
             for target in targets[variant]:
                 wanted += [Wanted(variant, features, seed, target, layer) for layer in layers for seed in seeds]
+    all_targets = list(dict.fromkeys(each.target for each in wanted))
     for features in all_features:
-        check_no_leak(selection.train, features, list(dict.fromkeys(each.target for each in wanted)))
+        check_rounding(selection.train, features, all_targets)
+    if "assistant" in all_features[0].roles:
+        check_reply_authors(selection.train, [target for target in all_targets if target.left_out is None])
 
     recipe = Recipe.named(
         settings.recipe,

@@ -14,17 +14,16 @@ from actcache.storage import UNLABELLED
 from actcache.support import log
 from probes.core import Target
 from probes.labels import (
+    Seen,
     category_targets,
     check_target,
-    conflict_warning,
-    deal,
     joined,
     joined_labels,
-    overlap_warning,
     select_rows,
 )
-from probes.labels.splitting import draw, draws_of
-from probes.labels.views import check_column
+from probes.labels.overlap import conflict_warning
+from probes.labels.splitting import draw, sides_of
+from probes.labels.views import check_column, store_names
 from probes.training.settings import FitSettings
 
 SHARES = (4, 1)  # of training and validation
@@ -62,10 +61,8 @@ def select(stores: list[Store], val_stores: list[Store], settings: FitSettings) 
         val_E = _labelled(val_stores, val_E, _labels(val_stores, targets), "validation")
         val = select_rows(val_stores, val_E)
     else:
-        held_E = _held_out(stores, train_E, classes_KE, settings.shuffle_seed)
+        train_E, held_E = _hold_out(stores, train_E, classes_KE, settings.shuffle_seed)
         val = select_rows(stores, _limited_validation(stores, held_E, classes_KE, settings))
-        log.info(f"Holding out {sum(map(len, val)):,} of {train_E.sum():,} exchanges for validation.")
-        train_E = train_E & ~held_E
 
     if settings.limit is not None:
         if settings.limit > train_E.sum():
@@ -81,10 +78,6 @@ def _labels(stores: Sequence[Store], targets: Sequence[Target]) -> np.ndarray:
     return np.stack([joined_labels(stores, target) for target in targets])
 
 
-def _names(stores: Sequence[Store]) -> str:
-    return ", ".join(store.name for store in stores)
-
-
 def _matching(stores: Sequence[Store], where: Mapping[str, Any] | None, side: str) -> np.ndarray:
     """The rows that meet the conditions. One store may have none, as long as another has some."""
     if not where:
@@ -94,7 +87,8 @@ def _matching(stores: Sequence[Store], where: Mapping[str, Any] | None, side: st
     matching_E = np.concatenate([store.matching(where) for store in stores])
     if not matching_E.any():
         raise UserError(
-            f"No row of the {side} data ({_names(stores)}) matches {dict(where)}. Check the values' spelling and case."
+            f"No row of the {side} data ({store_names(stores)}) matches {dict(where)}. "
+            "Check the values' spelling and case."
         )
     return matching_E
 
@@ -104,7 +98,7 @@ def _labelled(stores: Sequence[Store], rows_E: np.ndarray, labels_KE: np.ndarray
     labelled_E = rows_E & (labels_KE != UNLABELLED).any(0)
     if not labelled_E.any():
         raise UserError(
-            f"The {side} rows of {_names(stores)} have no label. "
+            f"The {side} rows of {store_names(stores)} have no label. "
             "Name a column with --label-column, or add labels with actcache relabel."
         )
     unlabelled = rows_E.sum() - labelled_E.sum()
@@ -113,14 +107,20 @@ def _labelled(stores: Sequence[Store], rows_E: np.ndarray, labels_KE: np.ndarray
     return labelled_E
 
 
-def _held_out(stores: Sequence[Store], rows_E: np.ndarray, classes_KE: np.ndarray, seed: int) -> np.ndarray:
-    """The validation share of the rows. Clusters come from all rows, so that labels and `where` do not change them."""
-    draws_E = draws_of(stores, seed)
-    held_E = np.zeros_like(rows_E)
-    held_E[rows_E] = deal(draws_E[rows_E], SHARES, classes_KE[:, rows_E]) == 1
-    if not held_E.any() or held_E.sum() == rows_E.sum():
+def _hold_out(
+    stores: Sequence[Store], rows_E: np.ndarray, classes_KE: np.ndarray, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that train, and those that validate."""
+    sides_E = sides_of(stores, rows_E, SHARES, classes_KE, seed)
+    train_E = sides_E == 0
+    held_E = sides_E == 1
+    if not (train_E.any() and held_E.any()):
         raise UserError("There are too few rows or groups of each class to hold some out. Add more, or give --val.")
-    return held_E
+    log.info(f"Holding out {held_E.sum():,} of {rows_E.sum():,} exchanges for validation.")
+    astride = (rows_E & ~train_E & ~held_E).sum()
+    if astride:
+        log.info(f"Leaving out {astride:,} placed rows whose context is on the other side. With --val, none is lost.")
+    return train_E, held_E
 
 
 def _limited_validation(
@@ -147,8 +147,8 @@ def _sample(stores: Sequence[Store], rows_E: np.ndarray, classes_KE: np.ndarray,
 
 def _warn_of_repeats(selection: Selection) -> None:
     everything = selection.train + selection.val
-    trained_on = joined(selection.train, "fingerprint")
-    warnings = [overlap_warning(store, trained_on, "training") for store in selection.val]
+    trained_on = Seen.of(selection.train)
+    warnings = [trained_on.warning(store, "training") for store in selection.val]
     warnings.append(conflict_warning(everything, _labels(everything, selection.targets)))
     for warning in filter(None, warnings):
         log.warning(warning)

@@ -18,10 +18,10 @@ import probes
 from actcache import UserError
 from actcache.data import Message, Row, has_reply
 from pipeline.cli import main
-from pipeline.guarding.replies import without_telling_replies
 from pipeline.guarding.sizing import choose_rank
 from pipeline.guarding.splits import split, unrelated
 from pipeline.guarding.thresholds import strictest
+from probes.labels import without_telling_replies
 from tests import made_up, tiny
 
 OPTIONS = {"fpr": 0.1, "reply": 6, "device": "cpu"}

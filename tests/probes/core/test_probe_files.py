@@ -25,6 +25,7 @@ def saved(probe, path):
 
 def test_a_file_keeps_every_field(tmp_path):
     whole = {"calibrated_on", "calibrated_prompts", "seen_prompts", "reference_ids", "trained_on", "validated_on"}
+    whole |= {"seen_earlier_prompts", "seen_groups", "calibrated_groups"}
     probe = made_up.probe(
         "rmattn",
         name="all",

@@ -115,9 +115,9 @@ def test_overlap_with_any_data_that_shaped_the_probe_is_a_warning(probe, stores)
     calibrated = replace(probe, calibrated_on=torch.from_numpy(stores["test"].array("fingerprint")[:5]))
     results = probes.evaluate(calibrated, list(stores.values()), device="cpu")
     warnings = " ".join(results.warnings)
-    assert "96 of the 96 exchanges of train also occur in the training data" in warnings
-    assert "32 of the 32 exchanges of val also occur in the validation data" in warnings
-    assert "5 of the 640 exchanges of test also occur in the calibration data" in warnings
+    assert re.search(r"96 of the 96 exchanges of train \([^)]*\) also occur in the training or validation", warnings)
+    assert re.search(r"32 of the 32 exchanges of val \([^)]*\) also occur in the training or validation", warnings)
+    assert re.search(r"5 of the 640 exchanges of test \([^)]*\) also occur in the calibration data", warnings)
     assert "train has 48 negatives, too few to resolve 1% FPR" in " ".join(results.notes)
     assert re.search(r"0\.1% FPR.*test \(320\)", results.notes[-1])
     assert probes.evaluate(probe, stores["test"], device="cpu").warnings == []
@@ -132,7 +132,7 @@ def test_a_known_prompt_with_another_reply_is_overlap_too(probe, model, tmp_path
     store = actcache.extract(rows, model, tmp_path / "pair.zarr", sites="attn", device="cpu")
     calibrated = replace(probe, calibrated_prompts=torch.from_numpy(store.array("prompt_fingerprint")[:1]))
     (warning,) = probes.evaluate(calibrated, store.select([1]), device="cpu").warnings
-    assert "differ only in their reply from some in the calibration data" in warning
+    assert "the calibration data, or share a prompt" in warning
 
 
 def test_sets_in_several_stores_with_other_detectors_and_named_averages(run, probe, model, tmp_path):

@@ -8,7 +8,8 @@ from hypothesis import given, strategies as st
 
 import actcache
 from actcache.data import Message, Row
-from probes.labels import deal, groups, row_groups, split_rows
+from probes.labels import clusters_of, independent_draws, split_rows
+from probes.labels.splitting import deal
 from probes.training import FitSettings, plan_fit
 from tests import tiny
 
@@ -28,7 +29,7 @@ def test_every_row_gets_one_side_with_its_group_and_its_twins(described):
     rows = [row(n, label, group or None, f"oak {text}") for n, (label, group, text) in enumerate(described)]
     sides = side_of(rows)
     assert len(sides) == len(rows)
-    clusters = row_groups(rows)
+    clusters = clusters_of(rows)
     assert len(set(zip(clusters, (sides[row.id] for row in rows), strict=True))) == len(set(clusters))
     for first in rows:
         for second in rows:
@@ -77,7 +78,7 @@ def test_the_validation_rows_of_a_fit_keep_groups_and_twins_whole(model, tmp_pat
     rows = [row | {"group": f"g{number // 4}"} if number < 40 else row for number, row in enumerate(tiny.rows(60))]
     twins = [row | {"id": row["id"] + " again"} for row in rows[40:]]
     store = actcache.extract(rows + twins, model, tmp_path / "store", sites="attn", layers=0, device="cpu")
-    assert len(set(groups([store]))) == 30
+    assert independent_draws([store]) == 30
     plan = plan_fit(store, None, FitSettings())
     [train], [val] = plan.train, plan.val
     assert len(train) + len(val) == 80 and set(val.labels) == {0, 1}
@@ -91,7 +92,7 @@ def test_twins_stay_together_when_the_model_gives_them_different_replies(model, 
     replied = actcache.extract(rows, model, tmp_path / "replied", reply=3, temperature=1, **options)
     prompts = actcache.extract(rows, model, tmp_path / "prompts", **options)
     assert len(set(replied.array("fingerprint"))) > 12
-    assert len(set(groups([replied, prompts]))) == 12
+    assert independent_draws([replied, prompts]) == 12
     plan = plan_fit(replied, None, FitSettings())
     assert not set(plan.train[0].array("prompt_fingerprint")) & set(plan.val[0].array("prompt_fingerprint"))
 
@@ -101,3 +102,58 @@ def test_the_validation_rows_of_a_fit_stay_when_rows_are_appended(stores):
     [after] = plan_fit(stores["test"], None, FitSettings()).val
     assert 90 < len(before) < 150
     assert after.ids[: len(before)] == before.ids and not set(after.ids[len(before) :]) & set(stores["test"].ids[:600])
+
+
+def chat(name, turns, reply="fine", label=0, **columns):
+    """A log's line: the first turns of a chat, and the reply to the last."""
+    messages = []
+    for turn in range(turns):
+        messages += [Message("user", f"{name} {turn}"), Message("assistant", "fine")]
+    messages[-1] = Message("assistant", reply)
+    return Row(f"{name}/{turns}/{reply}", tuple(messages), label, columns=columns)
+
+
+def test_rows_and_stores_are_clustered_alike(model, tmp_path):
+    examples = chat("examples", 2).messages
+    rows = [
+        *(chat("oak", 3), chat("oak", 1, "other"), chat("oak", 1), chat("oak", 2)),
+        *(chat("tea", 1, group="drinks"), chat("tea", 2), chat("milk", 1, group="drinks")),
+        *(Row(text, (*examples, Message("user", text)), 0) for text in ("sun", "map")),
+    ]
+    store = actcache.extract(rows, model, tmp_path / "store", sites="attn", layers=0, device="cpu")
+    for data in (rows, [store]):
+        clusters = clusters_of(data).tolist()
+        assert [clusters.index(cluster) for cluster in clusters] == [0, 0, 0, 0, 4, 4, 4, 7, 8]
+        assert independent_draws(data, among=np.arange(9) < 6) == 2
+
+
+def test_a_chat_keeps_its_side_as_its_log_grows_in_any_order():
+    firsts = [chat(f"chat {number}", 1, label=number % 2) for number in range(300)]
+    later = [chat(f"chat {number}", 2, label=number % 2) for number in range(300)]
+    before = side_of(firsts)
+    after = side_of(later + firsts[::-1])
+    assert [after[row.id] for row in firsts] == [after[row.id] for row in later] == [before[row.id] for row in firsts]
+
+
+def test_no_validation_row_of_a_fit_has_its_prompt_in_training(model, tmp_path):
+    rows = [chat(f"chat {n}", 1, reply, label) for n in range(30) for label, reply in enumerate(["yes", "no"])]
+    store = actcache.extract(rows, model, tmp_path / "store", sites="attn", layers=0, device="cpu")
+    plan = plan_fit(store, None, FitSettings())
+    assert not set(plan.train[0].array("prompt_fingerprint")) & set(plan.val[0].array("prompt_fingerprint"))
+
+
+@pytest.mark.parametrize("with_contexts", [True, False])
+def test_validation_rows_share_no_context_with_training_rows(model, tmp_path, with_contexts):
+    contexts = [chat(f"c{number}", 1, group=f"c{number}", placement="context") for number in range(4)]
+    rows = list(contexts) if with_contexts else []
+    for number in range(24):
+        own = Message("user", f"tea {number}")
+        rows.append(Row(f"{number}", (own,), number % 2, columns={"group": number, "placement": "alone"}))
+        for context in contexts:
+            columns = {"group": number, "placement": "after turns", "placed_in": context.columns["group"]}
+            rows.append(Row(f"{number} in {context.id}", (*context.messages, own), number % 2, columns=columns))
+    store = actcache.extract(rows, model, tmp_path / "store", sites="attn", layers=0, device="cpu")
+    plan = plan_fit(store, None, FitSettings())
+    train, val = ({*side.column("group"), *side.column("placed_in")} - {None} for [side] in (plan.train, plan.val))
+    assert not train & val
+    assert all(any(side.column("placed_in")) for [side] in (plan.train, plan.val))

@@ -305,7 +305,7 @@ def test_rows_are_chosen_without_extracting_again(stores, tmp_path):
 
 def test_overlap_is_reported(stores, tmp_path, caplog):
     probes.fit(stores["train"], tmp_path, val=stores["train"].select(np.arange(6)), **QUICK)
-    assert "6 of the 6 exchanges of train also occur in the training data" in caplog.text
+    assert "6 of the 6 exchanges of train ('r0-0', 'r0-1', 'r0-2') also occur in the training data" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,6 @@ from probes.core.deployment import probe_to_deploy, probes_to_deploy
 from probes.labels import category_targets, row_labels, token_labels
 from probes.labels.categories import cell_categories
 from probes.training import FitSettings, plan_fit
-from probes.training.leaks import tells_label
 from probes.training.planning import name_part
 from tests import tiny
 from tests.manual import REPOSITORY
@@ -244,23 +243,6 @@ def test_a_value_that_holds_a_whole_class_is_reported_as_such(stores, tmp_path):
     probes.fit(stores["val"], tmp_path, hold_out="label", sites="mlp", **QUICK)
     with (tmp_path / "transfer.csv").open() as file:
         assert [(row["auroc_drop"], row["note"]) for row in csv.DictReader(file)] == [("", "one class without it")] * 2
-
-
-@pytest.mark.parametrize(
-    ("counts", "tells"),
-    [
-        ([(2, 0), (0, 2)], True),
-        ([(500, 500), (0, 30)], True),
-        ([(900, 100), (700, 300)], True),
-        ([(52, 48), (45, 55), (9, 11)], False),
-        ([(200, 3), (200, 0)], False),
-        ([(100_000, 100_000), (100_000, 103_000)], False),
-    ],
-)
-def test_when_a_rows_store_tells_its_label(counts, tells):
-    kinds = np.repeat(np.arange(len(counts)), np.sum(counts, axis=1))
-    labels = np.concatenate([np.repeat([0, 1], pair) for pair in counts])
-    assert tells_label(kinds, labels) == tells
 
 
 def test_stores_of_two_encodings_train_together_only_if_those_say_nothing_of_the_label(store, model, tmp_path):
