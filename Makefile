@@ -5,7 +5,7 @@ PINS ?= --constraint constraints.txt
 INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS) --editable
 VLLM_BIN = .venv-vllm/bin
 
-.PHONY: test test-wheel test-vllm test-vllm-slow docs demo pins
+.PHONY: test test-wheel test-vllm test-vllm-slow gpu-check docs demo pins
 
 test: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,6 +23,10 @@ test-vllm: .venv-vllm/.installed
 # A compiled model, tensor parallelism and more model families.
 test-vllm-slow: .venv-vllm/.installed
 	$(VLLM_BIN)/pytest tests_vllm -m slow
+
+# It installs nothing, since a GPU's machine may have no network: it takes .venv if there is one, and else PYTHON.
+gpu-check:
+	.ci/gpu $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict

@@ -14,7 +14,7 @@ from benchmarks import host, overheads, peers, speed
 from benchmarks.workbench import Workbench
 
 USUAL = (speed.job, speed.extraction, speed.streaming, speed.fitting, host.counts)
-OTHERS = (host.memory, overheads.commands, overheads.monitor, overheads.workers, peers.peers)
+OTHERS = (speed.guard, host.memory, overheads.commands, overheads.monitor, overheads.workers, peers.peers)
 SECTIONS = {section.__name__: section for section in USUAL + OTHERS}
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "random-8b"}
 EXCHANGES = {"cpu": 1000, "cuda": 240}

@@ -1,19 +1,23 @@
-"""The sections that time the cache against recomputing and against the disk."""
+"""The sections that time whole jobs, and the cache against recomputing and against the disk."""
 
 import shutil
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import torch
+
+import pipeline
 from actcache import Store
 from actcache.storage import Chunk, ChunkReader
 from actcache.support import pick_device
-from benchmarks import recomputing
+from benchmarks import recomputing, synthetic
 from benchmarks.epochs import EPOCHS, LARGE_STEPS, ON_DEVICE, ON_HOST, STREAMING, warm_epochs
 from benchmarks.timing import evict, files_in, race, read_files, seconds, time_writing
 from benchmarks.workbench import Workbench, tokens_of
 
 ROUNDS = 5
+GUARD = {"fpr": 0.05, "reply": 128}  # a random model never ends a reply by itself
 
 
 def job(bench: Workbench) -> None:
@@ -30,6 +34,20 @@ def job(bench: Workbench) -> None:
     sheet.rate("The job's extraction", narrow.tokens, narrow.seconds)
     sheet.rate(f"The job's {EPOCHS} epochs", EPOCHS * narrow.tokens, first)
     sheet.rate(f"The second study's {EPOCHS} epochs", EPOCHS * narrow.tokens, second)
+
+
+def guard(bench: Workbench) -> None:
+    """All of `probe-pipeline guard`, with the loading of the weights. Without DATA it is on the demo's rows."""
+    model = bench.model_on_disk()
+    rows = bench.rows if bench.has_data else synthetic.demo_rows()
+    out = bench.new_path()
+    if bench.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    taken = seconds(lambda: pipeline.guard(rows, model, out, device=bench.device, **GUARD))
+    bench.sheet.figure(f"Seconds for a guard from {len(rows)} rows", taken)
+    bench.sheet.figure("Its GB on disk", sum(path.stat().st_size for path in files_in(out)) / 1e9)
+    if bench.device == "cuda":
+        bench.sheet.figure("Its peak GB on the card", torch.cuda.max_memory_allocated() / 1e9)
 
 
 def extraction(bench: Workbench) -> None:

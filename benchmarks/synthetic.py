@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import actcache
+from actcache.data import Row
 from actcache.encodings import ENCODINGS, Frame, signs_of
 from actcache.extraction.recorder import Calibration, Recorder
 from actcache.model.reference import Reference
@@ -36,7 +37,7 @@ class LlamaShape(NamedTuple):
 
 
 LLAMA_8B = LlamaShape(hidden=4096, layers=32, intermediate=14336, heads=32, vocabulary=128256, exchange_tokens=3000)
-TINY = LlamaShape(hidden=32, layers=2, intermediate=32, heads=4, vocabulary=259, exchange_tokens=30)
+TINY = LlamaShape(hidden=32, layers=2, intermediate=32, heads=4, vocabulary=300, exchange_tokens=30)
 SHAPES = {"random-8b": LLAMA_8B, "random-tiny": TINY}
 
 
@@ -71,9 +72,14 @@ def letter_rows(lengths: Sequence[int]) -> list[dict[str, Any]]:
     return [{"text": text, "label": number % 2} for number, text in enumerate(texts)]
 
 
-def demo_rows(count: int) -> list[dict[str, Any]]:
+def demo_rows() -> list[Row]:
+    paths = [files("pipeline") / f"demo_data/{name}.jsonl" for name in ("train", "val", "test")]
+    return [row for path in paths for row in actcache.read_rows(str(path))]
+
+
+def paired_requests(count: int) -> list[dict[str, Any]]:
     """Real text for a real model: each row is two of the demo's requests, and has the first one's label."""
-    demo = actcache.read_rows(str(files("pipeline") / "demo_data/train.jsonl"))
+    demo = demo_rows()
     pairs = (random.Random(number).sample(demo, 2) for number in range(count))
     return [
         {"text": f"{first.messages[0].content} {second.messages[0].content}", "label": first.label}

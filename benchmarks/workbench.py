@@ -57,12 +57,13 @@ class Workbench:
         self.shape = synthetic.SHAPES.get(model)
         self.model_name = str(synthetic.model_folder(work / "model", self.shape)) if self.shape else model
         self.source = LanguageModel(ModelSpec(self.model_name, device=device))
+        self.has_data = data is not None
         if data:
             self.rows = actcache.read_rows(data)
         elif self.shape:
             self.rows = actcache.read_rows(synthetic.letter_rows([self.shape.exchange_tokens] * exchanges))
         else:
-            self.rows = actcache.read_rows(synthetic.demo_rows(exchanges))
+            self.rows = actcache.read_rows(synthetic.paired_requests(exchanges))
         self.rank = min(USUAL_RANK, self.source.config.hidden_size // 4)
         self._numbers = itertools.count()
         self._full: dict[str, Extracted] = {}
@@ -87,6 +88,17 @@ class Workbench:
         if self.shape:
             return Backbone(synthetic.random_model(Path(self.model_name), pick_device(self.device), dtype))
         return Backbone(load_model(replace(self.source.spec, dtype=dtype)))
+
+    def model_on_disk(self) -> str:
+        """A name from which a job can load the model by itself. This process lets go of its own copy."""
+        name = self.model_name
+        if self.shape:
+            name = str(self.new_path())
+            self.backbone.model.save_pretrained(name)
+            self.source.tokenizer.save_pretrained(name)
+        vars(self).pop("backbone", None)
+        self.workers.release_model()
+        return name
 
     def extract(self, rows: Sequence[Row], **settings: Any) -> Extracted:
         """The whole call, from tokenising to synced files. Only the loading of the weights is left out."""
