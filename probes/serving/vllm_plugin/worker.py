@@ -14,6 +14,7 @@ if current_platform.is_cpu():
 else:
     from vllm.v1.worker.gpu_worker import Worker as PlainWorker
 
+from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
@@ -69,6 +70,7 @@ class Worker(PlainWorker):
                 config=self.model_config.hf_text_config,
                 projection=self.projection,
                 max_tokens=self.scheduler_config.max_num_batched_tokens,
+                ranks=self.parallel_config.tensor_parallel_size,
             )
 
     def compile_or_warm_up_model(self) -> Any:
@@ -87,8 +89,11 @@ class Worker(PlainWorker):
             return super().sample_tokens(grammar_output)
         batch = state.input_batch
         starts = batch.num_computed_tokens_np.tolist()
+        sums_NC = self.hooks.sums_NC[: batch.num_tokens]
+        if self.hooks.is_partial:
+            sums_NC = tensor_model_parallel_all_reduce(sums_NC)
         # Queued ahead of vLLM's copy of the sampled tokens, so it is complete by the time that anyone reads those.
-        sums_NC = self.hooks.sums_NC[: batch.num_tokens].to("cpu", non_blocking=True, copy=True)
+        sums_NC = sums_NC.to("cpu", non_blocking=True, copy=True)
 
         pending = super().sample_tokens(grammar_output)
         plain = pending.model_runner_output
