@@ -8,10 +8,9 @@ import click
 import actcache
 from actcache.data.options import data_options
 from actcache.errors import DamagedStoreError
-from actcache.extraction.plan_command import plan
-from actcache.extraction.settings import ExtractSettings
+from actcache.extraction.config import ExtractSettings
 from actcache.settings import layers_text
-from actcache.storage.contents import options_text
+from actcache.storage.manifest import options_text
 from actcache.support.options import device_option, options_of, trust_option, worker_options
 from actcache.support.terminal import Commands, printable, size_text
 from actcache.workers import Workers
@@ -23,7 +22,15 @@ def main() -> None:
     """Run a language model once over a dataset and keep its per-token activations."""
 
 
-main.add_command(plan)
+@main.command()
+@click.argument("data")
+@click.option("--out", default=".", metavar="STORE", help="Where the store would go: that disk is timed.")
+@click.option("--model", required=True, help="A transformers model: hub name or folder.")
+@options_of(ExtractSettings)
+@data_options
+def plan(**arguments: Any) -> None:
+    """Estimate each kind of store's size and time, without loading weights. It takes the options of extract."""
+    click.echo(actcache.plan(**arguments).describe())
 
 
 @main.command()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from actcache import Store
-from actcache.extraction.speed import USUAL_RANK
+from actcache.extraction.estimate import USUAL_RANK
 from benchmarks import counters, synthetic
 from benchmarks.epochs import LARGE_STEPS, STREAMING, STUDY, warm_epochs
 from benchmarks.workbench import Workbench, tokens_of

@@ -90,7 +90,7 @@ def streaming(bench: Workbench) -> None:
 
 def _read_chunks(store: Store, device: str) -> None:
     chunks = [Chunk(store.files.location, number) for number in range(store.manifest.total("chunks"))]
-    with ChunkReader([store], ["attn"], store.layers, pick_device(device)) as reader:
+    with ChunkReader([store.snapshot], ["attn"], store.layers, pick_device(device)) as reader:
         for _ in reader.read(chunks):
             pass
 

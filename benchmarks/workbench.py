@@ -14,7 +14,7 @@ import actcache
 import probes
 from actcache import Store, Workers
 from actcache.data.row import Row
-from actcache.extraction.speed import USUAL_RANK
+from actcache.extraction.estimate import USUAL_RANK
 from actcache.model.forward import Backbone
 from actcache.model.language_model import LanguageModel
 from actcache.model.loading import load_model, pick_dtype

@@ -18,6 +18,8 @@ from actcache.errors import UserError
 # The share of a weight's norm that may lie outside a frame's subspace. Two measurements of one frame, in bfloat16 and
 # in float32, leave at most 0.003 outside on SmolLM2-135M. The weights of a wider frame leave far more.
 TOLERANCE = 0.02
+# Tokens' worth of weight that a layer's typical variance gets in each feature's, so that none comes out near zero.
+PRIOR_TOKENS = 4
 
 
 @lru_cache(maxsize=4)
@@ -37,6 +39,13 @@ def signs_of(site: str, layers: Sequence[int], hidden: int) -> Tensor:
     """A sign for each feature [L, H], from a hash. They give each site and layer a subspace of its own."""
     hashes = [list(hashlib.shake_256(f"signs {site} {layer}".encode()).digest(hidden)) for layer in layers]
     return 1 - 2 * (torch.tensor(hashes) % 2).float()
+
+
+def deviation_of(variance_LH: Tensor, tokens: int | Tensor) -> Tensor:
+    """What to divide each feature by, given its variance over so many tokens. In a constant layer that is 1."""
+    typical_L1 = variance_LH.median(-1, keepdim=True).values
+    shrunk_LH = (tokens * variance_LH + PRIOR_TOKENS * typical_L1) / (tokens + PRIOR_TOKENS)
+    return torch.where(typical_L1 > 1e-20, shrunk_LH.sqrt(), 1.0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-from .settings import ExtractSettings as ExtractSettings
+from .config import ExtractOptions as ExtractOptions, ExtractSettings as ExtractSettings

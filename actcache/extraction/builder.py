@@ -1,38 +1,40 @@
 """Writing what a store lacks, in an order that is safe to interrupt anywhere."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
-from importlib.metadata import version
+from statistics import fmean
 
 import numpy as np
 
-import actcache
 from actcache.encodings import ENCODINGS
 from actcache.errors import UserError
-from actcache.extraction import disk
-from actcache.extraction.framing import format_1_sample
-from actcache.extraction.recorder import Calibration
+from actcache.extraction.recorder import Calibration, format_1_sample
 from actcache.extraction.runner import Runner
 from actcache.extraction.sources import in_stored_order
 from actcache.model.record import RENDERING
-from actcache.storage import units
+from actcache.storage import markers
 from actcache.storage.arrays import dump_text
-from actcache.storage.chunks import chunk_tokens_for, dump_layout
-from actcache.storage.contents import Contents
+from actcache.storage.chunks import (
+    chunk_tokens_for,
+    codes_keys,
+    dump_frames,
+    dump_layout,
+    dump_reference,
+    frames_digest,
+)
 from actcache.storage.data_file import DataFile
 from actcache.storage.files import Files
-from actcache.storage.frames import dump_frames, dump_reference, frames_digest
 from actcache.storage.inspection import units_to_write
 from actcache.storage.labels import Annotation, LabelTable, Marks, has_marks, label_array
-from actcache.storage.manifest import FORMAT_VERSION, Manifest, Source
+from actcache.storage.manifest import FORMAT_VERSION, Contents, Manifest, Source
 from actcache.storage.relabel import report_opposite_labels
 from actcache.storage.table import RowTable, prompt_fingerprint
 from actcache.storage.writer import Part
-from actcache.support.terminal import log
+from actcache.support.extras import library_versions
+from actcache.support.terminal import log, size_text
 
-
-def library_versions() -> dict[str, str]:
-    versions = {name: version(name) for name in ("torch", "transformers", "zarr")}
-    return versions | {"actcache": actcache.__version__}
+MARGIN = 1.05  # for data that compresses less than is typical
 
 
 class Builder:
@@ -58,13 +60,13 @@ class Builder:
             layout=FORMAT_VERSION,
             sources=(self._source(file, part_tokens),),
         )
-        disk.check_room(self.files, manifest, self.runner.most_tokens(file))
+        check_room(self.files, manifest, self.runner.most_tokens(file))
         manifest = self.calibrate(manifest)
         manifest.write(self.files)
         return manifest
 
     def append(self, manifest: Manifest, file: DataFile, part_tokens: int | None) -> Manifest:
-        disk.check_room(self.files, manifest, self.runner.most_tokens(file))
+        check_room(self.files, manifest, self.runner.most_tokens(file))
         stored = [RowTable.read(self.files, manifest, number) for number in range(len(manifest.sources))]
         name = "prompt_fingerprint" if manifest.sampling else "fingerprint"
         rendered = self.runner.render(file)
@@ -112,8 +114,8 @@ class Builder:
             begun = self._source(file, manifest.sources[number].part_tokens)
             manifest = replace(manifest, sources=(*manifest.sources[:number], begun))
         source = manifest.sources[number]
-        labels_are_missing = source.labels is not None and units.labels_unit(manifest, number).name in missing
-        if units.rows_unit(manifest, number).name in missing:
+        labels_are_missing = source.labels is not None and markers.labels_unit(manifest, number).name in missing
+        if markers.rows_unit(manifest, number).name in missing:
             manifest = self._write_rows(manifest, number, file)
         if labels_are_missing:
             manifest = self._write_labels(manifest, number, file)
@@ -136,7 +138,7 @@ class Builder:
         if source.labels is None:  # format 1 keeps them in the same unit
             annotations = [Annotation(id=row.id, label=row.label, columns=row.columns) for row in file.rows]
             contents |= LabelTable.build(annotations).dump(manifest, number)
-        units.rows_unit(manifest, number).write(self.files, contents)
+        markers.rows_unit(manifest, number).write(self.files, contents)
         return manifest
 
     def _write_labels(self, manifest: Manifest, number: int, file: DataFile) -> Manifest:
@@ -165,16 +167,16 @@ class Builder:
             measured = self.calibrate(manifest)
             if measured.statistics != manifest.statistics:
                 log.warning("The lost frame came out differently on this machine, so every part is extracted again.")
-                missing = missing | {unit.name for unit in units.part_units(manifest)}
+                missing = missing | {unit.name for unit in markers.part_units(manifest)}
             manifest = measured
         parts = self._parts(manifest, missing)
-        disk.check_room_for_parts(files, manifest, parts)
+        check_room_for_parts(files, manifest, parts)
 
         manifest.write(files)
         if "layout" in missing:
-            units.layout_unit(manifest).write(files, dump_layout(manifest))
+            markers.layout_unit(manifest).write(files, dump_layout(manifest))
         if "statistics" in missing and self._calibration:
-            units.statistics_unit(manifest).write(files, self._dump_calibration(self._calibration))
+            markers.statistics_unit(manifest).write(files, self._dump_calibration(self._calibration))
         if parts:
             self.runner.record(files, manifest, parts)
         if parts and self.runner.workers.is_cluster:  # two runs of one task on unlike hardware can leave a mixed part
@@ -186,7 +188,7 @@ class Builder:
     def require_tables(self, manifest: Manifest, missing: set[str]) -> None:
         lost = []
         for number, source in enumerate(manifest.sources):
-            if {units.rows_unit(manifest, number).name, units.labels_unit(manifest, number).name} & missing:
+            if {markers.rows_unit(manifest, number).name, markers.labels_unit(manifest, number).name} & missing:
                 lost.append(source.name)
         if lost:
             raise UserError(f"{self.files.location} lacks the rows of {', '.join(lost)}. Run extract with that data.")
@@ -199,7 +201,7 @@ class Builder:
         return contents
 
     def _parts(self, manifest: Manifest, names: set[str]) -> list[Part]:
-        part_units = units.part_units(manifest)
+        part_units = markers.part_units(manifest)
         parts = []
         for number in range(len(manifest.sources)):
             table = RowTable.read(self.files, manifest, number)
@@ -222,3 +224,28 @@ def _is_table_of(source: Source, table: RowTable, file: DataFile) -> bool:
     if source.unlabelled_table is not None:
         return table.digest() == source.unlabelled_table
     return table.digest(label_array(row.label for row in file.rows)) == source.table
+
+
+def check_room(files: Files, manifest: Manifest, tokens: float) -> None:
+    contents = manifest.contents
+    values = tokens * len(contents.sites) * len(contents.layers) * (contents.rank or manifest.hidden)
+    needed = MARGIN * 2 * values / ENCODINGS[contents.encoding].typical_ratio
+    free = files.free_bytes()
+    if free is not None and needed > free:
+        raise UserError(
+            f"This needs about {size_text(needed)} of disk, and {files.location} has {size_text(free)} free. "
+            "Make room, or use --rank, fewer --sites or --layers, or --encoding int4."
+        )
+
+
+def check_room_for_parts(files: Files, manifest: Manifest, parts: Sequence[Part]) -> None:
+    """A file that replaces one of the same name takes no more room."""
+    present = dict(files.entries())
+    tokens = 0.0
+    for part in parts:
+        chunks = range(part.first_chunk, part.first_chunk + math.ceil(part.tokens / manifest.chunk_tokens))
+        keys = [
+            key for site in manifest.contents.sites for chunk in chunks for key in codes_keys(manifest, site, chunk)
+        ]
+        tokens += part.tokens * fmean(key not in present for key in keys)
+    check_room(files, manifest, tokens)

@@ -1,4 +1,4 @@
-"""The model's side of an extraction. It runs in this process or on a worker."""
+"""The model's side of an extraction. It runs in this process or on a worker. Shapes: T tokens, H hidden."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actcache.encodings import ENCODINGS, Encoder, Frame
+from actcache.encodings import ENCODINGS, Encoder, Frame, deviation_of, signs_of
 from actcache.errors import UserError
-from actcache.extraction.framing import FIXED_BATCH_TOKENS, measure_frames
 from actcache.model.forward import Backbone, Forward
 from actcache.model.identity import identify
 from actcache.model.loading import load_model, weight_signature, without_adapter
@@ -21,13 +20,84 @@ from actcache.model.reference import Reference, reference_of
 from actcache.model.replies import write_replies
 from actcache.model.tokens import Tokens
 from actcache.settings import ModelSpec
-from actcache.storage import units
-from actcache.storage.contents import Contents
-from actcache.storage.frames import load_frame
+from actcache.storage import markers
+from actcache.storage.chunks import load_frame
 from actcache.storage.locations import open_files
-from actcache.storage.manifest import Manifest
+from actcache.storage.manifest import Contents, Manifest
+from actcache.storage.table import RowTable
 from actcache.storage.writer import Encoded, Part, PartWriter
 from actcache.workers import on_release
+
+# Rounding depends on a batch's shape, so the fixed text is batched alike whatever --batch-tokens is.
+FIXED_BATCH_TOKENS = 1024
+
+
+class _Moments:
+    """The sums of one site and layer. Each is summed alone, so that its rounding does not depend on the others."""
+
+    def __init__(self, first_TH: Tensor) -> None:
+        self.origin_H = first_TH.float().mean(0)  # sums around it stay accurate in float32
+        self.sum_H = torch.zeros_like(self.origin_H)
+        self.squares_H = torch.zeros_like(self.origin_H)
+        self.count = 0
+
+    def add(self, acts_TH: Tensor) -> None:
+        centred_TH = acts_TH.float() - self.origin_H
+        self.sum_H += centred_TH.sum(0)
+        self.squares_H += centred_TH.square_().sum(0)
+        self.count += len(acts_TH)
+
+    def mean(self) -> Tensor:
+        return self.origin_H.cpu() + self.sum_H.cpu() / self.count
+
+    def deviation(self) -> Tensor:
+        if not self.squares_H.isfinite().all():
+            raise UserError("The model gives non-finite activations. Check its weights, or try --dtype float32.")
+        shift_H = self.sum_H.cpu() / self.count
+        variance_H = (self.squares_H.cpu() / self.count - shift_H**2).clamp(min=0)
+        return deviation_of(variance_H, self.count)
+
+
+def measure_frames(
+    backbone: Backbone, sample: Sequence[Tokens], contents: Contents, batch_tokens: int | None
+) -> dict[str, Frame]:
+    forward = Forward(backbone, contents.sites, contents.layers, lambda _site, _layer, acts: (acts,), batch_tokens)
+    moments: dict[str, list[_Moments]] = {}
+    for tokens, pieces in zip(sample, forward.run(sample), strict=True):
+        acts_SLTH = torch.cat([piece[0] for piece in pieces], 2)
+        if tokens.opening == 0 and tokens.length > 1:
+            acts_SLTH = acts_SLTH[:, :, 1:]  # position 0 holds values thousands of times the usual size
+        for site, acts_LTH in zip(contents.sites, acts_SLTH, strict=True):
+            if site not in moments:
+                moments[site] = [_Moments(acts_TH) for acts_TH in acts_LTH]
+            for layer_moments, acts_TH in zip(moments[site], acts_LTH, strict=True):
+                layer_moments.add(acts_TH)
+
+    frames = {}
+    for site, layers in moments.items():
+        mean_LH = torch.stack([layer.mean() for layer in layers])
+        frames[site] = Frame(
+            mean=mean_LH,
+            deviation=torch.stack([layer.deviation() for layer in layers]),
+            signs=signs_of(site, contents.layers, mean_LH.shape[1]),
+            rank=contents.rank,
+        )
+    return frames
+
+
+def format_1_sample(table: RowTable, seed: int) -> list[Tokens]:
+    """The starts of the rows on which format 1 measured its frame, to mend that frame with the same values."""
+    wanted = np.clip(table["length"].sum() * (1 / 48), 1024, 16384)
+    sample = []
+    for row in np.random.default_rng([seed, 1]).permutation(len(table)):
+        tokens = table.tokens(row)
+        first = max(tokens.opening, tokens.shared)
+        stop = first + 192
+        sample.append(Tokens(ids=tokens.ids[:stop], roles=tokens.roles[:stop], opening=first, shared=tokens.shared))
+        wanted -= sample[-1].length
+        if wanted <= 0:
+            break
+    return sorted(sample, key=lambda tokens: (tokens.prefix, -tokens.length))
 
 
 class Calibration(NamedTuple):
@@ -131,7 +201,7 @@ class Recorder:
         contents = self.contents
         key = (contents.digest, manifest.statistics, self.batch_tokens)
         if key not in loaded.forwards:
-            read = units.statistics_unit(manifest).reader(open_files(location))
+            read = markers.statistics_unit(manifest).reader(open_files(location))
             encoders = {}
             for site in contents.sites:
                 frame = load_frame(manifest, site, read).to(loaded.backbone.model.device)

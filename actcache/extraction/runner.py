@@ -3,7 +3,9 @@
 Importing this imports transformers, so it is left until a store turns out to lack something.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 
 import numpy as np
@@ -11,25 +13,27 @@ import numpy as np
 from actcache.data.row import has_reply
 from actcache.errors import UserError
 from actcache.extraction.recorder import Calibration, Recorder, Reply
-from actcache.extraction.replies import replies_to
 from actcache.model.language_model import LanguageModel
 from actcache.model.loading import check_config, pick_dtype
+from actcache.model.record import Sampling
 from actcache.model.reference import fixed_exchanges, reference_ids
 from actcache.model.rendering.length import within_limit
 from actcache.model.tokens import ASSISTANT, Tokens
 from actcache.settings import LengthLimit, ModelSpec
-from actcache.storage.contents import Contents
 from actcache.storage.data_file import DataFile
 from actcache.storage.files import Files
-from actcache.storage.manifest import Manifest
+from actcache.storage.manifest import Contents, Manifest
 from actcache.storage.table import Rendered
 from actcache.storage.writer import Part
+from actcache.support.seals import digest, parse, seal, unseal
 from actcache.support.terminal import log, progress
 from actcache.workers import Workers
 
 # A worker's device idles while a task's last chunks are written, so a large job gives it several parts at a time.
 TASKS_TO_SHARE = 256
 MOST_PARTS_IN_A_TASK = 8
+
+GROUP_ROWS = 256
 
 
 class Runner:
@@ -132,3 +136,65 @@ class Runner:
             tasks = (parts[start : start + size] for start in range(0, len(parts), size))
             for task, _ in self.workers.map(record, tasks):
                 bar.update(sum(part.tokens for part in task))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Group:
+    """Prompts of like length. Its name and seed follow from them, so any worker writes the same replies."""
+
+    rows: list[int]
+    prompts: list[np.ndarray]
+    name: str
+
+    @property
+    def key(self) -> str:
+        return f"parts/replies-{self.name}.json"
+
+    def load(self, files: Files) -> list[Reply] | None:
+        saved = unseal(parse(files.read(self.key)))
+        if saved is None or saved["group"] != self.name:
+            return None
+        return [Reply(*reply) for reply in saved["replies"]]
+
+    def save(self, files: Files, replies: list[Reply]) -> None:
+        files.write(self.key, json.dumps(seal({"group": self.name, "replies": replies})).encode())
+
+
+def _groups(prompts: dict[int, Tokens], sampling: Sampling, seed: int) -> list[_Group]:
+    order = sorted(prompts, key=lambda row: (-len(prompts[row].ids), prompts[row].fingerprint))
+    groups = []
+    for start in range(0, len(order), GROUP_ROWS):
+        rows = order[start : start + GROUP_ROWS]
+        name = digest(seed, start, asdict(sampling), [prompts[row].fingerprint for row in rows])
+        groups.append(_Group(rows=rows, prompts=[prompts[row].ids for row in rows], name=name))
+    return groups
+
+
+def _write(reply: Callable[[Sequence[np.ndarray], int], list[Reply]], group: _Group) -> list[Reply]:
+    seed = int(group.name[:8], 16)
+    return reply(group.prompts, seed)
+
+
+def replies_to(
+    prompts: dict[int, Tokens], sampling: Sampling, files: Files, recorder: Recorder, workers: Workers
+) -> dict[int, Reply]:
+    """The reply to each prompt, by its row."""
+    replies: dict[int, Reply] = {}
+    waiting = []
+    for group in _groups(prompts, sampling, recorder.contents.seed):
+        saved = group.load(files)
+        if saved is None:
+            waiting.append(group)
+        else:
+            replies.update(zip(group.rows, saved, strict=True))
+    if not waiting:
+        return replies
+
+    count = len(prompts) - len(replies)
+    log.info(f"Writing {count:,} of {len(prompts):,} replies, of up to {sampling.max_tokens:,} tokens.")
+    with progress("Replying", count, "row") as bar:
+        for group, written in workers.map(partial(_write, partial(recorder.reply, sampling)), waiting):
+            group.save(files, written)
+            replies.update(zip(group.rows, written, strict=True))
+            bar.update(len(written))
+    return replies

@@ -1,10 +1,13 @@
-from .copies import Copies as Copies
 from .files import Files as Files, Folder as Folder
 from .labels import UNLABELLED as UNLABELLED, cell_text as cell_text, has_marks as has_marks
 from .locations import open_files as open_files
 from .manifest import Manifest as Manifest
 from .matching import CUT_SHORT as CUT_SHORT
-from .memory import CARD_SHARE as CARD_SHARE, HOST_SHARE as HOST_SHARE, free_host_memory as free_host_memory
-from .pooling import pooled_features as pooled_features, pooled_values as pooled_values
+from .memory import (
+    CARD_SHARE as CARD_SHARE,
+    HOST_SHARE as HOST_SHARE,
+    Copies as Copies,
+    free_host_memory as free_host_memory,
+)
 from .reader import Chunk as Chunk, ChunkReader as ChunkReader
 from .store import Stores as Stores, open_all as open_all

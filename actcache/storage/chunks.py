@@ -1,19 +1,23 @@
-"""The files that hold one chunk of a site: its codes and its scales. Shapes: T tokens, L layers, B stored width.
+"""The files of a site: its chunks of codes and scales, its frame and its reference.
 
-The codes are one zarr shard: a compressed piece for each layer, then an index of the pieces. Format 1 has a file for
-each layer instead.
+A chunk's codes are one zarr shard: a compressed piece for each layer, then an index of the pieces. Format 1 has a file
+for each layer instead. Shapes: T tokens, L layers, B stored width.
 """
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from actcache.storage.arrays import GROUP, chunk_key, decompress, dump_array, metadata, with_checksum
+from actcache.encodings import Frame, signs_of
+from actcache.model.reference import Reference
+from actcache.storage.arrays import GROUP, Read, chunk_key, decompress, dump_array, load_array, metadata, with_checksum
 from actcache.storage.files import Files
 from actcache.storage.manifest import Manifest
-from actcache.storage.units import Marker, read_checked, read_pieces
+from actcache.storage.markers import Marker, read_checked, read_pieces
+from actcache.support.seals import digest
 
 Buffer = np.ndarray | torch.Tensor
 
@@ -107,3 +111,44 @@ class PackedChunk:
 def _as_bytes(buffer: Buffer) -> np.ndarray:
     """NumPy has no bfloat16."""
     return buffer if isinstance(buffer, np.ndarray) else buffer.view(torch.uint8).numpy()
+
+
+def frames_digest(frames: Mapping[str, Frame]) -> str:
+    hasher = hashlib.sha256()
+    for frame in frames.values():
+        hasher.update(frame.mean.numpy().tobytes())
+        hasher.update(frame.deviation.numpy().tobytes())
+    return digest(hasher.hexdigest())
+
+
+def dump_frames(frames: Mapping[str, Frame]) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    for site, frame in frames.items():
+        files |= dump_array(f"{site}/mean", frame.mean.numpy(), "layer", "hidden")
+        files |= dump_array(f"{site}/deviation", frame.deviation.numpy(), "layer", "hidden")
+        if frame.rank is not None:  # for readers without actcache, which itself works them out
+            files |= dump_array(f"{site}/signs", frame.signs.numpy(), "layer", "hidden")
+            files |= dump_array(f"{site}/directions", frame.directions.numpy(), "hidden", "direction")
+    return files
+
+
+def load_frame(manifest: Manifest, site: str, read: Read) -> Frame:
+    return Frame(
+        mean=torch.from_numpy(load_array(f"{site}/mean", read)),
+        deviation=torch.from_numpy(load_array(f"{site}/deviation", read)),
+        signs=signs_of(site, manifest.contents.layers, manifest.hidden),
+        rank=manifest.contents.rank,
+    )
+
+
+def dump_reference(reference: Reference) -> dict[str, bytes]:
+    files = {"reference/zarr.json": GROUP}
+    files |= dump_array("reference/token_ids", reference.ids, "token")
+    for site, acts_TLH in reference.activations.items():
+        files |= dump_array(f"reference/{site}", acts_TLH.numpy(), "token", "layer", "hidden")
+    return files
+
+
+def load_reference(manifest: Manifest, read: Read) -> Reference:
+    activations = {site: torch.from_numpy(load_array(f"reference/{site}", read)) for site in manifest.contents.sites}
+    return Reference(ids=load_array("reference/token_ids", read), activations=activations)

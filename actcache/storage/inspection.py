@@ -1,7 +1,8 @@
-"""Describing a store, and checking it."""
+"""Describing a store, checking it, and clearing it of leftovers."""
 
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,7 +12,8 @@ from typing import Any
 from actcache.storage.files import Entry, Files
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import ROOT, SPARE, Manifest
-from actcache.storage.units import Unit, index_units, part_units
+from actcache.storage.markers import Unit, index_units, part_units
+from actcache.support.atomic import PARTIAL
 from actcache.support.seals import parse
 from actcache.support.terminal import progress
 from actcache.workers import Workers, using
@@ -19,6 +21,13 @@ from actcache.workers import Workers, using
 FINDINGS = "parts/damaged.json"
 CHECK_ALL_BYTES = 1 << 28  # a store this small is checked whole in a moment
 THREADS = 8
+
+_CHUNK = re.compile(r"(?:attn|mlp|resid)/(?:codes|scales)/c\.(?P<chunk>\d+)\.(?P<layer>\d+)(?:\.0)?")
+_PART = re.compile(r"parts/part-(?P<part>\d+)\.json")
+_SOURCE_MARKER = re.compile(r"parts/(?:rows|labels)-(?P<source>\d+)\.json")
+_SOURCE_ARRAY = re.compile(r"rows/(?P<source>\d+)/(?:\w+/)?(?:zarr\.json|c(?:\.\d+)+)")
+_STAGED = re.compile(r"parts/staged-(?P<source>\d+)(?:\.json|/\w+/(?:zarr\.json|c\.\d+))")
+_REPLIES = re.compile(r"parts/replies-[0-9a-f]+\.json")
 
 
 def info(location: str | os.PathLike) -> dict[str, Any]:
@@ -92,3 +101,30 @@ def units_to_write(files: Files, manifest: Manifest) -> set[str]:
     read_whole = _damaged_among(files.location, index_units(manifest) + suspected)
     judged_by_listing = _damaged_among(files.location, parts, entries)
     return {*read_whole, *judged_by_listing}
+
+
+def remove_strays(files: Files, manifest: Manifest) -> None:
+    """Delete the files that this code wrote and the manifest has no use for, such as those of a dropped append."""
+    for key, _ in list(files.entries()):
+        if _is_stray(key, manifest):
+            files.delete(key)
+
+
+def _is_stray(key: str, manifest: Manifest) -> bool:
+    sources = manifest.sources
+    if key.endswith(PARTIAL):
+        return True
+    if _REPLIES.fullmatch(key):
+        return manifest.finished
+    chunk = _CHUNK.fullmatch(key)
+    if chunk:
+        is_of_format_1 = manifest.is_sharded and int(chunk["layer"]) > 0
+        return is_of_format_1 or int(chunk["chunk"]) >= manifest.total("chunks")
+    part = _PART.fullmatch(key)
+    if part:
+        return int(part["part"]) >= manifest.total("parts")
+    staged = _STAGED.fullmatch(key)
+    if staged:
+        return int(staged["source"]) >= len(sources) or not sources[int(staged["source"])].staged
+    of_source = _SOURCE_MARKER.fullmatch(key) or _SOURCE_ARRAY.fullmatch(key)
+    return of_source is not None and int(of_source["source"]) >= len(sources)

@@ -12,7 +12,7 @@ import numpy as np
 
 from actcache.data.row import Message, Row
 from actcache.errors import DamagedStoreError
-from actcache.storage import units
+from actcache.storage import markers
 from actcache.storage.arrays import chunk_key, dump_array, dump_text, load_array, load_text
 from actcache.storage.files import Files
 from actcache.storage.manifest import Manifest
@@ -158,10 +158,10 @@ class LabelTable:
 
     @staticmethod
     def read(files: Files, manifest: Manifest, number: int) -> "LabelTable":
-        marker = units.labels_unit(manifest, number).marker(files)
+        marker = markers.labels_unit(manifest, number).marker(files)
         folder = _folder(manifest, number)
         keys = _own_keys(marker, folder)
-        return LabelTable({key.removeprefix(folder): units.read_checked(files, key, marker) for key in keys})
+        return LabelTable({key.removeprefix(folder): markers.read_checked(files, key, marker) for key in keys})
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -195,14 +195,14 @@ class LabelTable:
         return {_folder(manifest, number) + key: data for key, data in self.files.items()}
 
     def write(self, files: Files, manifest: Manifest, number: int) -> None:
-        units.labels_unit(manifest, number).write(files, self.dump(manifest, number))
+        markers.labels_unit(manifest, number).write(files, self.dump(manifest, number))
 
 
 def _folder(manifest: Manifest, number: int) -> str:
     return f"parts/staged-{number}/" if manifest.sources[number].staged else f"rows/{number}/"
 
 
-def _own_keys(marker: units.Marker, folder: str) -> list[str]:
+def _own_keys(marker: markers.Marker, folder: str) -> list[str]:
     return [key for key in marker if key.startswith((f"{folder}label/", f"{folder}records/"))]
 
 
@@ -224,7 +224,7 @@ def settle_labels(files: Files, manifest: Manifest) -> Manifest:
         if not source.staged:
             continue
         table = LabelTable.read(files, manifest, number)
-        leftovers = [units.labels_unit(manifest, number).key, *table.dump(manifest, number)]
+        leftovers = [markers.labels_unit(manifest, number).key, *table.dump(manifest, number)]
         manifest = manifest.with_source(number, staged=False)
         if source.conversations is None:
             _disown(files, manifest, number)
@@ -247,6 +247,6 @@ def _delete_surplus(files: Files, table: LabelTable, number: int) -> None:
 
 def _disown(files: Files, manifest: Manifest, number: int) -> None:
     """Format 1 keeps the labels in the unit of the rows."""
-    unit = units.rows_unit(manifest, number)
+    unit = markers.rows_unit(manifest, number)
     with suppress(DamagedStoreError):  # mending that unit leaves them out too
         unit.forget(files, _own_keys(unit.marker(files), f"rows/{number}/"))

@@ -11,9 +11,8 @@ from actcache.data.row import Message, Row
 from actcache.data.values import listed, shown
 from actcache.errors import UserError
 from actcache.storage.data_file import conversation_number
-from actcache.storage.exchange import Exchange
 from actcache.storage.labels import Alignment, Marks, has_marks
-from actcache.storage.store import Store
+from actcache.storage.store import Exchange, Store
 from actcache.support.seals import digest
 
 CUT_SHORT = " […]"  # ends a text that was too long for a spreadsheet's cell

@@ -1,32 +1,117 @@
 """Reads chunks ahead of their use, through a ring of buffers that is allocated once.
 
 Threads read, check and decompress, in a few large calls that let go of the GIL. The thread that asks for the chunks
-only waits for each in turn. Shapes: L planes (a plane is one layer of one site), T tokens, H hidden, R rank.
-"""
+only waits for each in turn.
 
-from __future__ import annotations
+Shapes: L planes (a plane is one layer of one site), T tokens, H hidden, R rank, B stored width.
+"""
 
 import os
 from collections import deque
 from collections.abc import Container, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from actcache.encodings import ENCODINGS, Frame
-from actcache.storage.buffers import Buffer, Coding, CudaBuffer, DecodedChunk
-from actcache.storage.copies import Copies
+from actcache.encodings import ENCODINGS, Encoding, Frame, coordinates_of
 from actcache.storage.files import Folder
-
-if TYPE_CHECKING:
-    from actcache.storage.store import Store
+from actcache.storage.memory import Copies
+from actcache.storage.snapshot import Snapshot
 
 RING_BYTES = 1 << 30
 CPU_RING_BYTES = 1 << 28  # a CPU multiplies more slowly than two threads read
 MOST_BUFFERS = 32
 PROJECTED_VALUES = 1 << 22  # decoded at a time while a chunk is projected on a CPU; a GPU takes 16 times as many
 NARROW_ENCODING = ENCODINGS["int8"]
+
+
+class DecodedChunk(NamedTuple):
+    """One chunk, decompressed but still quantised."""
+
+    codes_LTB: Tensor
+    scales_TL: Tensor
+
+    def as_bytes(self) -> list[np.ndarray]:
+        """Flat views of a chunk in the host's memory."""
+        return [tensor.view(torch.uint8).numpy().reshape(-1) for tensor in self]
+
+
+class Coding(NamedTuple):
+    """What a store's chunks look like in memory, and what their values mean."""
+
+    encoding: Encoding
+    frame: Frame  # the values are coordinates in it
+    planes: int
+    tokens: int
+    width: int
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one token in one plane."""
+        return self.width * self.encoding.dtype.itemsize
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Bytes of a chunk's codes, and of its scales."""
+        rows = self.planes * self.tokens
+        return rows * self.row_bytes, rows * torch.float32.itemsize
+
+    def view(self, memory: Sequence[Tensor]) -> DecodedChunk:
+        """The start of two runs of bytes, seen as a chunk's codes and its scales."""
+        code_bytes, scale_bytes = self.sizes
+        codes_LTB = memory[0][:code_bytes].view(self.encoding.dtype).view(self.planes, self.tokens, self.width)
+        scales_TL = memory[1][:scale_bytes].view(torch.float32).view(self.tokens, self.planes)
+        return DecodedChunk(codes_LTB, scales_TL)
+
+    def values(self, codes_LTB: Tensor, scales_LT: Tensor) -> Tensor:
+        """The coordinates of some tokens in `frame`, as float32 [L, T, frame.size]."""
+        return coordinates_of(self.encoding, codes_LTB, scales_LT)
+
+
+class HostBuffer:
+    """Room for one chunk on the host. A reading thread fills it, and the thread that feeds the device empties it."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.memory = [torch.empty(size, dtype=torch.uint8) for size in sizes]
+
+    def deliver(self, chunk: DecodedChunk, coding: Coding) -> DecodedChunk:
+        """Bring a chunk as near to the device as a reading thread may. MPS allows only one thread to touch it."""
+        return chunk
+
+    def release(self) -> None:
+        """The feeding thread has queued all its work on the delivered chunk."""
+
+
+class CudaBuffer(HostBuffer):
+    """Pinned memory with a twin on the card, so that a chunk crosses the bus while the card works on earlier ones."""
+
+    def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
+        self.memory = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
+        self._twin = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._twin_is_free = torch.cuda.Event(blocking=True)
+        self.release()  # kernels that are still queued may use the memory that the twin was given
+
+    def deliver(self, chunk: DecodedChunk, coding: Coding) -> DecodedChunk:
+        pinned = coding.view(self.memory)
+        if chunk.codes_LTB.data_ptr() != pinned.codes_LTB.data_ptr():
+            # numpy copies without the GIL, and without the team of threads that torch would start for each reader.
+            for target, source in zip(pinned.as_bytes(), chunk.as_bytes(), strict=True):
+                np.copyto(target, source)
+        on_card = coding.view(self._twin)
+        self._twin_is_free.synchronize()
+        with torch.cuda.stream(self._stream):
+            on_card.codes_LTB.copy_(pinned.codes_LTB, non_blocking=True)
+            on_card.scales_TL.copy_(pinned.scales_TL, non_blocking=True)
+        self._stream.synchronize()
+        return on_card
+
+    def release(self) -> None:
+        self._twin_is_free.record(torch.cuda.current_stream(self._device))
 
 
 class Chunk(NamedTuple):
@@ -48,7 +133,7 @@ class ChunkReader:
 
     def __init__(
         self,
-        stores: Sequence[Store],
+        stores: Sequence[Snapshot],
         sites: Sequence[str],
         layers: Sequence[int],
         device: torch.device,
@@ -58,14 +143,16 @@ class ChunkReader:
         self.device = device
         self._sites = sites
         self._layers = layers
-        self._stores = {store.files.location: store for store in stores}
+        # A store may have grown between two snapshots of it, and the larger has all the chunks of the smaller.
+        by_size = sorted(stores, key=lambda store: store.manifest.total("chunks"))
+        self._stores = {store.files.location: store for store in by_size}
         self._copies = copies or Copies()
         self._stored = {location: coding_of(store, sites, layers) for location, store in self._stores.items()}
         # What `read` gives for each store's location.
         self.codings = {location: _narrowed(coding, narrow_to) for location, coding in self._stored.items()}
         all_sizes = [coding.sizes for coding in (*self._stored.values(), *self.codings.values())]
         self._buffer_sizes = [max(sizes) for sizes in zip(*all_sizes, strict=True)]
-        self._ring: list[Buffer] = []
+        self._ring: list[HostBuffer] = []
         self._ring_size = self._choose_ring_size()
         self._threads = ThreadPoolExecutor(self._ring_size, thread_name_prefix="actcache-reader")
 
@@ -119,10 +206,10 @@ class ChunkReader:
             room = CPU_RING_BYTES if self.device.type == "cpu" else RING_BYTES
         return max(2, min(wanted, room // self._buffer_sizes[0]))
 
-    def _new_buffer(self) -> Buffer:
+    def _new_buffer(self) -> HostBuffer:
         if self.device.type == "cuda":
             return CudaBuffer(self._buffer_sizes, self.device)
-        return Buffer(self._buffer_sizes)
+        return HostBuffer(self._buffer_sizes)
 
     def _is_remote(self, location: str) -> bool:
         return not isinstance(self._stores[location].files, Folder)
@@ -130,7 +217,7 @@ class ChunkReader:
     def _is_projected(self, chunk: Chunk) -> bool:
         return self.codings[chunk.location] is not self._stored[chunk.location]
 
-    def _fetch(self, chunk: Chunk, buffer: Buffer, keep: bool) -> _Arrival:
+    def _fetch(self, chunk: Chunk, buffer: HostBuffer, keep: bool) -> _Arrival:
         """Runs on a reading thread: take the chunk from the nearest place that has it."""
         coding = self.codings[chunk.location]
         arrays = self._copies.in_memory(chunk)
@@ -162,14 +249,14 @@ class ChunkReader:
         return narrow
 
 
-def coding_of(store: Store, sites: Sequence[str], layers: Sequence[int]) -> Coding:
+def coding_of(store: Snapshot, sites: Sequence[str], layers: Sequence[int]) -> Coding:
     """How these sites and layers are stored."""
     return Coding(
-        encoding=store.encoding,
+        encoding=ENCODINGS[store.manifest.contents.encoding],
         frame=Frame.join([store.code_frame(site, layers) for site in sites]),
         planes=len(sites) * len(layers),
-        tokens=store.chunk_tokens,
-        width=store.width,
+        tokens=store.manifest.chunk_tokens,
+        width=store.manifest.width,
     )
 
 

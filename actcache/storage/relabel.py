@@ -23,7 +23,6 @@ from actcache.data.reading import Data
 from actcache.data.row import Row
 from actcache.data.values import Record, listed, located, shown
 from actcache.errors import UserError
-from actcache.storage.exchange import Exchange
 from actcache.storage.files import Files
 from actcache.storage.labels import (
     PLAIN_LABEL,
@@ -37,7 +36,7 @@ from actcache.storage.labels import (
 from actcache.storage.manifest import Manifest
 from actcache.storage.matching import find_rows, marks_of
 from actcache.storage.snapshot import Snapshot
-from actcache.storage.store import Store
+from actcache.storage.store import Exchange, Store
 from actcache.support.terminal import log
 
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from actcache.encodings import Frame
+from actcache.encodings import ENCODINGS, Frame
 from actcache.model.reference import Reference
-from actcache.storage import units
+from actcache.storage import markers
 from actcache.storage.arrays import Read, load_text
-from actcache.storage.chunks import PackedChunk
+from actcache.storage.chunks import PackedChunk, load_frame, load_reference
 from actcache.storage.files import Files
-from actcache.storage.frames import load_frame, load_reference
 from actcache.storage.labels import Annotation, LabelTable
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import Manifest
@@ -31,7 +30,7 @@ class Snapshot:
 
         self._first_chunks = np.full(manifest.total("parts"), manifest.total("chunks"))
         np.minimum.at(self._first_chunks, self.array("part"), self.array("start") // manifest.chunk_tokens)
-        part_units = units.part_units(manifest)
+        part_units = markers.part_units(manifest)
         self._marker = lru_cache(maxsize=4096)(lambda part: part_units[part].marker(files))
         self._frames: dict[str, Frame] = {}
 
@@ -55,7 +54,7 @@ class Snapshot:
 
     @cached_property
     def _read_statistics(self) -> Read:
-        return units.statistics_unit(self.manifest).reader(self.files)
+        return markers.statistics_unit(self.manifest).reader(self.files)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -67,14 +66,22 @@ class Snapshot:
             return None
         return load_reference(self.manifest, self._read_statistics)
 
-    def frame(self, site: str) -> Frame:
+    def _indices(self, layers: Sequence[int]) -> list[int]:
+        return [self.manifest.contents.layers.index(layer) for layer in layers]
+
+    def frame(self, site: str, layers: Sequence[int]) -> Frame:
         if site not in self._frames:
             self._frames[site] = load_frame(self.manifest, site, self._read_statistics)
-        return self._frames[site]
+        return self._frames[site].take(self._indices(layers))
 
-    def fetch_chunk(self, site: str, chunk: int, indices: Sequence[int]) -> PackedChunk:
+    def code_frame(self, site: str, layers: Sequence[int]) -> Frame:
+        contents = self.manifest.contents
+        frame = self.frame(site, layers)
+        return frame if ENCODINGS[contents.encoding].standardises(contents.rank) else frame.raw()
+
+    def fetch_chunk(self, site: str, chunk: int, layers: Sequence[int]) -> PackedChunk:
         part = int(np.searchsorted(self._first_chunks, chunk, "right")) - 1
-        return PackedChunk.fetch(self.files, self.manifest, self._marker(part), site, chunk, indices)
+        return PackedChunk.fetch(self.files, self.manifest, self._marker(part), site, chunk, self._indices(layers))
 
     def filled_tokens(self) -> np.ndarray:
         """How many tokens of each chunk belong to a row. The rest of a part's last chunk is padding."""

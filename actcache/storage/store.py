@@ -6,32 +6,105 @@ import copy
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from actcache.data.row import Row
 from actcache.encodings import ENCODINGS, Frame, coordinates_of
 from actcache.errors import UserError
 from actcache.model.reference import Reference
-from actcache.settings import ROLES, Layers, Names, check_choice, pick_layers
+from actcache.settings import ROLES, Layers, Names, check_choice, pick, pick_layers
 from actcache.storage.chunks import PackedChunk
 from actcache.storage.data_file import DataFile
-from actcache.storage.exchange import Exchange
 from actcache.storage.labels import PLAIN_LABEL, Annotation, cell_text
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import Manifest
-from actcache.storage.pooling import pooled_features
+from actcache.storage.pooling import POOLS, pool_tokens
 from actcache.storage.snapshot import Snapshot
-from actcache.storage.table import ROW_ARRAYS
+from actcache.storage.table import ROW_ARRAYS, RowTable
 from actcache.support.seals import digest
 
 if TYPE_CHECKING:
     import dask.array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exchange:
+    """Everything here is about the row's stored tokens: all but the template's opening."""
+
+    store: Store
+    source: int  # the number of its data file
+    row: int  # its place in that file
+
+    @property
+    def table(self) -> RowTable:
+        return self.store.snapshot.tables[self.source]
+
+    @property
+    def table_has_offsets(self) -> bool:
+        return self.store.manifest.sources[self.source].conversations is not None
+
+    @property
+    def annotation(self) -> Annotation:
+        return self.store.snapshot.label_tables[self.source].annotations[self.row]
+
+    @property
+    def id(self) -> str:
+        return self.annotation.id
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return self.annotation.columns
+
+    @property
+    def label(self) -> int | None:
+        return self.annotation.label
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.table.stored("token_ids", self.row).tolist()
+
+    @property
+    def role_indices(self) -> np.ndarray:
+        return self.table.stored("roles", self.row)
+
+    @property
+    def roles(self) -> list[str]:
+        return [ROLES[index] for index in self.role_indices]
+
+    @property
+    def token_texts(self) -> list[str]:
+        """Each token's text. A character that spans several tokens goes to the last of them."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return [stream.step(self.store.tokenizer, token) or "" for token in self.token_ids]
+
+    @property
+    def text(self) -> str:
+        return self.store.tokenizer.decode(self.token_ids, skip_special_tokens=False)
+
+    def token_labels(self, category: str | None = None) -> np.ndarray | None:
+        """For each token 1, 0 or -1 for unknown, as int8; or None if nothing is known of any.
+
+        A token is 1 if it overlaps a span, of that category if one is given. In a row labelled 0, all are 0.
+        """
+        length = int(self.table["length"][self.row])
+        if self.label == 0:
+            return np.zeros(length, np.int8)
+        if self.annotation.marks is None:
+            return None
+        return self.annotation.marks.token_labels(length, category)
+
+    def activations(self, site: str) -> Tensor:
+        """Float32, [tokens, layers, hidden]. In the directions that a narrow store drops, they are the frame's mean."""
+        start = int(self.table["start"][self.row])
+        return self.store.decode(site, start, start + int(self.table["length"][self.row]))
 
 
 def open(location: str | os.PathLike | Store) -> Store:
@@ -220,22 +293,19 @@ class Store:
         """A short fixed input and what the model without any adapter does on it. Format 1 has none."""
         return self.snapshot.reference
 
-    def _indices(self, layers: Sequence[int] | None) -> list[int]:
-        return [self.layers.index(layer) for layer in (self.layers if layers is None else layers)]
-
     def frame(self, site: str, layers: Sequence[int] | None = None) -> Frame:
         """The frame that standardises the site's activations, and narrows them if the store is narrow."""
         check_choice(f"site of {self.name}", site, self.sites)
-        return self.snapshot.frame(site).take(self._indices(layers))
+        return self.snapshot.frame(site, self.layers if layers is None else layers)
 
     def code_frame(self, site: str, layers: Sequence[int] | None = None) -> Frame:
         """The frame whose coordinates the codes are."""
-        frame = self.frame(site, layers)
-        return frame if self.encoding.standardises(self.rank) else frame.raw()
+        check_choice(f"site of {self.name}", site, self.sites)
+        return self.snapshot.code_frame(site, self.layers if layers is None else layers)
 
     def fetch_chunk(self, site: str, chunk: int, layers: Sequence[int] | None = None) -> PackedChunk:
         """Read and check some layers of one chunk. Any thread may call this."""
-        return self.snapshot.fetch_chunk(site, chunk, self._indices(layers))
+        return self.snapshot.fetch_chunk(site, chunk, self.layers if layers is None else layers)
 
     def decode(self, site: str, start: int, stop: int) -> Tensor:
         """Float32 activations [T, L, H] of a range of the token axis."""
@@ -257,8 +327,29 @@ class Store:
         self, site: str, pool: str = "mean", *, roles: Names = ROLES, layers: Layers = "all", device: str = "cpu"
     ) -> np.ndarray:
         """Each row's `mean`, `last` or `max` over its tokens with those roles: float32 [rows, layers, hidden]."""
+        chosen = pick_layers(layers, self.layers)
+        pooled_ELK = self.pooled_values(site, pool, roles, chosen, device)
+        if pool == "max":
+            return pooled_ELK.numpy()
+        return self.code_frame(site, chosen).restore(pooled_ELK).numpy()
+
+    def pooled_values(self, site: str, pool: str, roles: Names, layers: Sequence[int], device: str) -> Tensor:
+        """The same in the `code_frame`; but a maximum does not carry over between frames, so it is raw."""
         check_choice(f"site of {self.name}", site, self.sites)
-        return pooled_features(self, site, pool, roles, pick_layers(layers, self.layers), device)
+        check_choice("pool", pool, POOLS)
+        return pool_tokens(self.snapshot, self._positions(pick("role", roles, ROLES)), site, layers, pool, device)
+
+    def _positions(self, roles: Sequence[str]) -> Iterator[np.ndarray]:
+        """Where each row's tokens with these roles lie on the token axis."""
+        is_wanted = np.array([role in roles for role in ROLES])
+        for exchange, start in zip(self, self.array("start"), strict=True):
+            positions = start + np.flatnonzero(is_wanted[exchange.role_indices])
+            if not len(positions):
+                raise UserError(
+                    f"The row '{exchange.id}' of {self.name} has no token with the role {' or '.join(roles)}. "
+                    "Choose more roles, or leave such rows out."
+                )
+            yield positions
 
     def to_dask(self, site: str) -> tuple[dask.array.Array, np.ndarray]:
         """Decoded activations [T, L, H] of the whole store, without padding, and where each row starts in them."""

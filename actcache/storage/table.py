@@ -10,7 +10,7 @@ import numpy as np
 
 from actcache.errors import UserError
 from actcache.model.tokens import ASSISTANT, Tokens, mark_shared
-from actcache.storage import units
+from actcache.storage import markers
 from actcache.storage.arrays import GROUP, dump_array, load_array
 from actcache.storage.files import Files
 from actcache.storage.labels import Alignment
@@ -111,7 +111,7 @@ class RowTable:
     @staticmethod
     def read(files: Files, manifest: Manifest, number: int) -> "RowTable":
         source = manifest.sources[number]
-        read = units.rows_unit(manifest, number).reader(files)
+        read = markers.rows_unit(manifest, number).reader(files)
 
         def load(name: str) -> np.ndarray:
             if source.conversations is None and name not in FORMAT_1_ARRAYS:

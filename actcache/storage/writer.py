@@ -21,7 +21,7 @@ from actcache.storage.arrays import compress
 from actcache.storage.chunks import codes_files, scales_key
 from actcache.storage.files import Files
 from actcache.storage.manifest import Manifest
-from actcache.storage.units import Marker, Unit, receipt
+from actcache.storage.markers import Marker, Unit, receipt
 
 CPU_CHUNKS_IN_FLIGHT = 2
 # A GPU runs a whole batch behind this thread, which may be many chunks; waiting for fewer would leave it idle.

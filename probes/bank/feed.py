@@ -85,7 +85,8 @@ class Feed:
         self.device = device
         features = schedules[0].corpus.features
         stores = [store for schedule in schedules for store in schedule.corpus.stores]
-        self._reader = ChunkReader(stores, features.sites, features.layers, device, budget.copies(), narrow_to)
+        snapshots = [store.snapshot for store in stores]
+        self._reader = ChunkReader(snapshots, features.sites, features.layers, device, budget.copies(), narrow_to)
         self.codings = self._reader.codings
         codings = self.codings.values()
         # A slot holds whole rows of any store, so that one number finds a row in all of the memory.

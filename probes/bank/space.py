@@ -11,7 +11,6 @@ import torch
 
 from actcache import Store, UserError
 from actcache.encodings import Frame
-from actcache.storage import pooled_values
 from probes.bank.conversion import Conversion, Scaling
 from probes.bank.weights import Weights
 from probes.core.features import Features
@@ -77,9 +76,7 @@ class Space:
     def pooled_means(self, store: Store, device: str = "cpu") -> np.ndarray:
         """The mean of each row's features, as float32 [E, L, F]."""
         features = self.features
-        values = [
-            pooled_values(store, site, "mean", features.roles, features.layers, device) for site in features.sites
-        ]
+        values = [store.pooled_values(site, "mean", features.roles, features.layers, device) for site in features.sites]
         stored = Frame.join([store.code_frame(site, features.layers) for site in features.sites])
         means_LEF = self.conversion(stored, torch.device("cpu")).features(torch.cat(values, 1).transpose(0, 1))
         return means_LEF.transpose(0, 1).contiguous().numpy()

@@ -11,9 +11,8 @@ from click.testing import CliRunner
 import actcache
 from actcache import UserError
 from actcache.cli import main
-from actcache.extraction import ExtractSettings, machine, planning, speed
-from actcache.extraction.machine import Disk, Machine
-from actcache.extraction.speed import Workload, estimate, slow_store_warning
+from actcache.extraction import ExtractSettings, estimate, plan
+from actcache.extraction.estimate import Disk, Machine, Workload, estimate_job, slow_store_warning
 from actcache.storage import Files, Folder
 from tests import tiny
 
@@ -28,8 +27,8 @@ def test_free_memory_is_that_of_the_chosen_cards(monkeypatch, device, free):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", [(10, 80), (20, 80)].__getitem__)
-    monkeypatch.setattr(planning, "pick_device", torch.device)
-    assert planning._free_gpu_bytes(device) == free
+    monkeypatch.setattr(plan, "pick_device", torch.device)
+    assert plan._free_gpu_bytes(device) == free
 
 
 def test_the_forward_pass_counts_the_weights_that_a_token_meets():
@@ -45,17 +44,17 @@ def test_an_estimate_reads_again_only_what_does_not_fit():
     work = Workload(tokens=1000, sites=2, layers=10, hidden=100, flops=0.7e9)
     bare = Machine("cpu", flops=1e12, disk=Disk(write=2e4, read=4e4, is_timed=True), card_memory=0, host_memory=0)
     size = 2 * 2e6 / 2.15
-    streamed = estimate(work, bare, "int8", rank=None)
+    streamed = estimate_job(work, bare, "int8", rank=None)
     assert (streamed.extract_seconds, streamed.fit_seconds) == pytest.approx((size / 2e4, 16 * size / 4e4), rel=1e-3)
     assert streamed.no_cache_seconds == pytest.approx(16 * (1 + 0.002))
-    half = estimate(work, replace(bare, host_memory=0.5e6 / 0.6), "int8", rank=None)
+    half = estimate_job(work, replace(bare, host_memory=0.5e6 / 0.6), "int8", rank=None)
     assert half.fit_seconds == pytest.approx((1 + 15 / 2) * size / 4e4, rel=1e-3)
-    narrow = estimate(work, replace(bare, card_memory=GB), "int8", rank=1)
+    narrow = estimate_job(work, replace(bare, card_memory=GB), "int8", rank=1)
     assert (narrow.extract_seconds, narrow.fit_seconds) == pytest.approx((1, size / 100 / 4e4), rel=1e-2)
 
 
 def test_extract_warns_of_a_store_that_loses_and_names_options_that_win(monkeypatch, tmp_path):
-    monkeypatch.setattr(speed, "measure_machine", lambda *_: GPU)
+    monkeypatch.setattr(estimate, "measure_machine", lambda *_: GPU)
 
     def warning(**settings):
         return slow_store_warning(LLAMA_8B, ExtractSettings(**settings), ALL_LAYERS, 54_000_000, Folder(tmp_path))
@@ -67,8 +66,8 @@ def test_extract_warns_of_a_store_that_loses_and_names_options_that_win(monkeypa
 
 
 def test_the_warning_comes_before_the_model_runs(model, monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr(speed, "SMALL_STORE_BYTES", 0)
-    monkeypatch.setattr(speed, "measure_machine", lambda *_: GPU)
+    monkeypatch.setattr(estimate, "SMALL_STORE_BYTES", 0)
+    monkeypatch.setattr(estimate, "measure_machine", lambda *_: GPU)
     monkeypatch.setattr("actcache.extraction.recorder.load_model", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         actcache.extract(tiny.rows(4), model, tmp_path / "store")
@@ -76,7 +75,7 @@ def test_the_warning_comes_before_the_model_runs(model, monkeypatch, tmp_path, c
 
 
 def test_plan_shows_each_choice_and_leaves_nothing_on_the_disk(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "DISK_PIECE_BYTES", 4096)
+    monkeypatch.setattr(estimate, "DISK_PIECE_BYTES", 4096)
     data = tmp_path / "data.csv"
     data.write_text("text,label\ntea,0\nZEBRA,1\n")
     line = f"plan {data} --model {model} --out {tmp_path}/new/store.zarr --rank 7 --reply 10"
@@ -90,7 +89,7 @@ def test_plan_shows_each_choice_and_leaves_nothing_on_the_disk(model, tmp_path, 
 
 
 def test_a_bucket_is_not_timed():
-    assert not machine.time_disk(Mock(spec=Files)).is_timed
+    assert not estimate.time_disk(Mock(spec=Files)).is_timed
 
 
 @pytest.mark.parametrize(

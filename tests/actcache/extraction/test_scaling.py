@@ -197,7 +197,7 @@ def test_a_bucket_resumes_detects_damage_and_is_read_once(s3, model, tmp_path, m
 
 
 def test_workers_write_the_replies_that_one_process_writes(cluster, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("actcache.extraction.replies.GROUP_ROWS", 3)
+    monkeypatch.setattr("actcache.extraction.runner.GROUP_ROWS", 3)
     settings = SMALL | {"reply": 4, "temperature": 1, "rank": 8}
     spread = actcache.extract(tiny.rows(12), model, tmp_path / "spread", workers=cluster, **settings)
     assert_same_values(spread, actcache.extract(tiny.rows(12), model, tmp_path / "alone", **settings))

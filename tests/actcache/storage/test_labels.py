@@ -17,8 +17,8 @@ from actcache import DataOptions, UserError
 from actcache.cli import main
 from actcache.data import Message, Row, Span
 from actcache.model import Renderer
-from actcache.storage.exchange import Exchange
 from actcache.storage.labels import Alignment, Marks
+from actcache.storage.store import Exchange
 from tests import tiny
 from tests.store_tools import WORKERS, chunks_among, contents, speed_up, writes
 
@@ -221,7 +221,7 @@ def test_extract_on_the_same_conversations_gives_the_files_labels_without_the_mo
     rows = [{"id": f"new-{row['id']}", "text": row["text"], "label": 1, "kind": "k"} for row in ROWS]
     del rows[0]["label"]
     fresh = extract(rows, tmp_path / "fresh", data_options=None)
-    monkeypatch.delattr("actcache.extraction.extracting.Extraction.builder")
+    monkeypatch.delattr("actcache.extraction.extract.Extraction.builder")
     for given_rows in (rows, rows[::-1]):
         with writes() as keys:
             store = extract(given_rows, data_options=None)

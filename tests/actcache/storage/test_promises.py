@@ -20,7 +20,7 @@ import zarr
 import actcache
 import probes
 from actcache import DamagedStoreError, UserError
-from actcache.extraction import framing, recorder
+from actcache.extraction import recorder
 from actcache.model import forward
 from actcache.storage import inspection, manifest
 from actcache.storage.files import Folder
@@ -111,7 +111,7 @@ def stalled(model):
     """
     script = """
 import json, os, pathlib, sys, time
-import actcache.extraction.extracting, actcache.extraction.builder, zarr
+import actcache.extraction.extract, actcache.extraction.builder, zarr
 import transformers.models.llama.modeling_llama
 for line in sys.stdin:
     key, rows, model, out, options = json.loads(line)
@@ -308,7 +308,7 @@ def test_3_statistics_that_come_out_differently_are_never_mixed_with_old_codes(
 ):
     before = tiny.values(actcache.open(finished))
     (finished / "attn/mean/c.0.0").unlink()
-    monkeypatch.setattr(framing, "PRIOR_TOKENS", 1000)
+    monkeypatch.setattr("actcache.encodings.frame.PRIOR_TOKENS", 1000)
     WORKERS.release_model()
     torch.testing.assert_close(tiny.values(extract()), before, atol=0.05, rtol=0)
     assert actcache.verify(finished) == []
@@ -344,7 +344,7 @@ def test_4_a_change_is_refused_by_name(name, extract, model, out, tmp_path):
 
 
 def test_4_a_finished_store_is_left_alone(extract, model, finished, tmp_path, monkeypatch):
-    monkeypatch.delattr("actcache.extraction.extracting.Extraction.builder")
+    monkeypatch.delattr("actcache.extraction.extract.Extraction.builder")
     with writes() as keys:
         store = extract(model=shutil.copytree(model, tmp_path / "moved"), batch_tokens=7)
     assert (len(store), keys) == (4, [])

@@ -18,7 +18,7 @@ import actcache
 from actcache import UserError
 from actcache.cli import main
 from actcache.encodings import ENCODINGS
-from actcache.extraction.machine import Disk
+from actcache.extraction.estimate import Disk
 from tests import tiny
 from tests.manual import REPOSITORY, snippets
 from tests.store_tools import contents
@@ -150,8 +150,8 @@ def test_chunks_that_are_copied_from_a_device_are_the_same_and_one_thread_copies
 
 
 def test_extract_warns_at_its_start_of_a_store_that_is_slower_than_recomputing(model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("actcache.extraction.speed.SMALL_STORE_BYTES", 0)
-    monkeypatch.setattr("actcache.extraction.machine.time_disk", lambda _: Disk(100, 100, is_timed=True))
+    monkeypatch.setattr("actcache.extraction.estimate.SMALL_STORE_BYTES", 0)
+    monkeypatch.setattr("actcache.extraction.estimate.time_disk", lambda _: Disk(100, 100, is_timed=True))
     actcache.extract(ROWS[:2], model, tmp_path, sites="attn", device="cpu")
     assert "slower than recomputing" in caplog.text
 

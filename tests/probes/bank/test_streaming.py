@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, strategies as st
 
 from actcache import DamagedStoreError, Store, UserError, Workers
-from actcache.storage import Chunk, ChunkReader, Copies, copies, memory, pooled_features, pooling
+from actcache.storage import Chunk, ChunkReader, Copies, memory, pooling
 from probes.bank import budget, schedule
 from probes.bank.budget import Budget, choose_budget
 from probes.bank.corpus import Corpus
@@ -115,7 +115,7 @@ def test_each_epoch_has_fresh_updates(stores):
 def test_the_reader_gives_chunks_in_order_and_can_be_left_or_fail_in_mid_pass(stores, monkeypatch):
     store = stores["train"]
     chunks = [Chunk(store.files.location, number) for number in (5, 0, 3, 3, 1, 7, 2, 6, 4)]
-    with ChunkReader([store], ["mlp"], [0, 2], CPU) as reader:
+    with ChunkReader([store.snapshot], ["mlp"], [0, 2], CPU) as reader:
         abandoned = reader.read(chunks)
         next(abandoned)
         abandoned.close()
@@ -133,7 +133,7 @@ def test_the_reader_gives_chunks_in_order_and_can_be_left_or_fail_in_mid_pass(st
 def test_pooled_features_match_each_rows_activations(stores, fetches, monkeypatch, pool, roles):
     monkeypatch.setattr(pooling, "DECODED_VALUES", 20 * 32)
     store = stores["val"].select([9, 0, 3, 3, 17, 30, 12])
-    pooled = pooled_features(store, "resid", pool, roles, layers=[1, 2])
+    pooled = store.features("resid", pool, roles=roles, layers=[1, 2])
     assert set(fetches.values()) == {1}
     monkeypatch.undo()
     reduce = {"mean": lambda acts: acts.mean(0), "last": lambda acts: acts[-1], "max": lambda acts: acts.amax(0)}[pool]
@@ -144,9 +144,9 @@ def test_pooled_features_match_each_rows_activations(stores, fetches, monkeypatc
 
 def test_pooling_refuses_what_it_cannot_pool(stores):
     with pytest.raises(UserError, match=r"'r1-1' of val has no token with the role assistant"):
-        pooled_features(stores["val"], "attn", roles="assistant")
+        stores["val"].features("attn", roles="assistant")
     with pytest.raises(UserError, match="Did you mean 'mean'"):
-        pooled_features(stores["val"], "attn", "maen")
+        stores["val"].features("attn", "maen")
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_the_default_budget_takes_the_card_and_then_a_share_of_the_host(monkeypa
 def test_no_more_copies_are_kept_once_other_programs_fill_the_memory(monkeypatch):
     kept = Copies(memory=GB, leave_free=1000)
     for key, free in enumerate([2000, 1005]):
-        monkeypatch.setattr(copies, "free_host_memory", lambda free=free: free)
+        monkeypatch.setattr(memory, "free_host_memory", lambda free=free: free)
         kept.put(key, [np.zeros(10, np.uint8)], may_use_disk=False)
     assert (kept.in_memory(0) is None, kept.in_memory(1) is None) == (False, True)
 

@@ -1,33 +1,32 @@
 """`actcache extract`: decide what a store lacks, and whether it may be given that."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from actcache.data.options import DataOptions
 from actcache.data.reading import Data, read_rows
 from actcache.encodings import ENCODINGS
 from actcache.errors import UserError
-from actcache.extraction import checks
-from actcache.extraction.disk import remove_strays
-from actcache.extraction.settings import ExtractSettings
+from actcache.extraction.config import ExtractOptions, ExtractSettings
 from actcache.extraction.sources import find_source, take_labels
 from actcache.model.files import findable, layer_count
 from actcache.model.identity import identify
 from actcache.model.record import RENDERING, Sampling
 from actcache.model.tokens import Tokens
 from actcache.settings import SITES, ModelSpec, check_choice, pick, pick_layers
-from actcache.storage.contents import Contents
 from actcache.storage.data_file import DataFile
 from actcache.storage.files import LOCK, Files
-from actcache.storage.inspection import FINDINGS, read_everything, units_to_write
+from actcache.storage.inspection import FINDINGS, read_everything, remove_strays, units_to_write
 from actcache.storage.labels import settle_labels
 from actcache.storage.locations import open_files
-from actcache.storage.manifest import ROOT, SPARE, Manifest
+from actcache.storage.manifest import ROOT, SPARE, Contents, Manifest
+from actcache.storage.markers import labels_unit
 from actcache.storage.store import Store
-from actcache.storage.units import labels_unit
+from actcache.storage.table import RowTable
 from actcache.support.atomic import PARTIAL
 from actcache.support.options import settings_from
 from actcache.support.terminal import log
@@ -35,6 +34,7 @@ from actcache.workers import Workers, using
 
 if TYPE_CHECKING:
     from actcache.extraction.builder import Builder
+    from actcache.model.rendering import Renderer
 
 
 def extract(
@@ -44,7 +44,7 @@ def extract(
     *,
     data_options: DataOptions | None = None,
     workers: Workers | int | None = None,
-    **settings: Any,
+    **settings: Unpack[ExtractOptions],
 ) -> Store:
     """Run `model` over `data` (a file, a dataset's name or an iterable of rows) and return the store at `out`.
 
@@ -54,12 +54,13 @@ def extract(
     """
     files = open_files(out)
     existing = find_manifest(files)  # before the lock leaves a file in someone else's folder
+    inherited = {}
     if existing and settings.get("append"):
-        settings = settings_of(existing, model) | settings
+        inherited = settings_of(existing, model)
         model = model or existing.contents.model.name
     if model is None:
         raise UserError("Name the model with --model. Only --append to an existing store can do without.")
-    chosen = settings_from(ExtractSettings, settings)
+    chosen = settings_from(ExtractSettings, inherited | dict(settings))
     file = read_file(data, data_options or DataOptions())
     with files.lock(), using(workers) as pool:
         return Extraction(files, model, chosen, pool).run(file)
@@ -138,7 +139,7 @@ class Extraction:
         if manifest is None:
             manifest = self._create(file)
         else:
-            checks.refuse_changes(self.files, manifest, self.contents(manifest))
+            refuse_changes(self.files, manifest, self.contents(manifest))
         if self.settings.drop_unfinished:
             manifest = self._drop_unfinished(manifest)
         number = find_source(self.files, manifest, file, self._render, self.settings.append)
@@ -156,7 +157,7 @@ class Extraction:
             return Store(self.files.location)
         if was_complete:
             log.info(f"{self.files.location} is already finished.")
-            checks.note_corrections(store, number, file)
+            note_corrections(store, number, file)
         return store
 
     def contents(self, manifest: Manifest | None) -> Contents:
@@ -193,12 +194,12 @@ class Extraction:
         """Refuse all that can be refused before the weights are fetched."""
         self.layers()
         runner = self.builder.runner
-        checks.check_width(self.settings, runner.model.config.hidden_size)
+        check_width(self.settings, runner.model.config.hidden_size)
         runner.check_model(pick("site", self.settings.sites, SITES))
         self._render(file)
 
     def _create(self, file: DataFile) -> Manifest:
-        from actcache.extraction.speed import slow_store_warning
+        from actcache.extraction.estimate import slow_store_warning
 
         self.check_without_weights(file)
         runner = self.builder.runner
@@ -210,9 +211,9 @@ class Extraction:
         return self.builder.create(self.contents(None), file, self.settings.part_tokens)
 
     def _append(self, manifest: Manifest, file: DataFile) -> Manifest:
-        checks.check_append(self.files, manifest, file, self.settings.append)
+        check_append(self.files, manifest, file, self.settings.append)
         if any(source.rendering != RENDERING for source in manifest.sources):
-            checks.check_rendering_to_append(self.files, manifest, file, self.builder.runner.model.renderer)
+            check_rendering_to_append(self.files, manifest, file, self.builder.runner.model.renderer)
         return self.builder.append(manifest, file, self.settings.part_tokens)
 
     def _drop_unfinished(self, manifest: Manifest) -> Manifest:
@@ -237,7 +238,7 @@ class Extraction:
         if not was_complete:
             source = manifest.sources[number]
             if not source.finished and source.rendering != RENDERING and f"rows-{number}" not in missing:
-                checks.check_rendering_to_resume(files, manifest, number, self._render(file))
+                check_rendering_to_resume(files, manifest, number, self._render(file))
             remove_strays(files, manifest)
             with_tables = self.builder.write_tables(manifest, missing, number, file)
             if {f"rows-{number}", labels_unit(manifest, number).name} & missing:
@@ -247,3 +248,74 @@ class Extraction:
         remove_strays(files, manifest)
         files.delete(FINDINGS)
         return was_complete
+
+
+def check_width(settings: ExtractSettings, hidden: int) -> None:
+    if settings.rank is not None and settings.rank > hidden:
+        raise UserError(f"--rank {settings.rank} is above the model's hidden size of {hidden}. Lower it, or drop it.")
+    if (settings.rank or hidden) * ENCODINGS[settings.encoding].bits % 8 == 0:
+        return
+    if settings.rank is not None:
+        raise UserError(f"{settings.encoding} packs two codes into a byte. Use an even --rank.")
+    raise UserError(f"{settings.encoding} cannot pack a hidden size of {hidden}. Use --encoding int8.")
+
+
+def refuse_changes(files: Files, manifest: Manifest, wanted: Contents) -> None:
+    changes = manifest.contents.changes(wanted)
+    if changes:
+        raise UserError(
+            f"{files.location} was made with other settings: {'; '.join(changes)}. "
+            "Use the same ones to resume it, or choose another --out."
+        )
+
+
+def check_append(files: Files, manifest: Manifest, file: DataFile, append: bool) -> None:
+    last = manifest.sources[-1]
+    if not append:
+        raise UserError(
+            f"{files.location} was made from other data: it has {last.name} with {last.rows} rows, and the "
+            f"{len(file.rows)} rows of {file.name} differ. Choose another --out, or pass --append to add them. "
+            "For new labels on some of its rows, use actcache relabel."
+        )
+    if not manifest.finished:
+        raise UserError(
+            f"{files.location} has not finished {last.name}. Finish that before appending other data, "
+            "or give up an unfinished append with --drop-unfinished."
+        )
+
+
+def _other_rendering(files: Files, manifest: Manifest, rows: str) -> UserError:
+    oldest = min(source.rendering for source in manifest.sources)
+    return UserError(
+        f"{files.location} was made with other settings: rendering (was {oldest}, now {RENDERING}), which matters for "
+        f"{rows}. Extract to another --out, or go on with actcache {manifest.versions['actcache']}, which began it."
+    )
+
+
+def check_rendering_to_resume(files: Files, manifest: Manifest, number: int, rendered: Sequence[Tokens]) -> None:
+    def described(tokens: Tokens) -> tuple[bytes, bytes]:
+        return tokens.ids.tobytes(), tokens.roles[tokens.opening :].tobytes()
+
+    table = RowTable.read(files, manifest, number)
+    stored = {described(table.tokens(row)) for row in range(len(table))}
+    differing = sum(described(tokens) not in stored for tokens in rendered)
+    if differing:
+        raise _other_rendering(files, manifest, f"{differing:,} of its rows")
+
+
+def check_rendering_to_append(files: Files, manifest: Manifest, file: DataFile, renderer: "Renderer") -> None:
+    for row in file.rows:
+        if renderer.differs_from_version_1(row):
+            raise _other_rendering(files, manifest, f"the row '{row.id}' of {file.name}")
+
+
+def note_corrections(store: Store, number: int, file: DataFile) -> None:
+    """A file that has not changed must not undo the corrections that were made since."""
+    if store.manifest.sources[number].labels is None:
+        return
+    corrected = sum(annotation.corrected for annotation in store.snapshot.label_tables[number].annotations)
+    if corrected:
+        log.info(
+            f"{corrected:,} rows keep what actcache relabel gave them. "
+            f"To go back to the labels of {file.name}, relabel with that file."
+        )

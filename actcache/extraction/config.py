@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import click
 
@@ -98,3 +98,30 @@ class ExtractSettings:
     @property
     def limit(self) -> LengthLimit:
         return LengthLimit(self.max_tokens, self.too_long)
+
+
+class ExtractOptions(TypedDict, total=False):
+    """The same names and types, for editors and type checkers."""
+
+    sites: Names
+    layers: Layers
+    encoding: str
+    rank: int | None
+    revision: str | None
+    adapter: str | os.PathLike | None
+    device: str
+    dtype: str
+    template_options: dict[str, Any] | None
+    max_tokens: int | None
+    too_long: str | None
+    reply: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    append: bool
+    drop_unfinished: bool
+    verify: bool
+    batch_tokens: int | None
+    part_tokens: int | None
+    seed: int
+    trust_remote_code: bool

@@ -8,16 +8,14 @@ import os
 from dataclasses import replace
 
 from actcache.errors import UserError
-from actcache.extraction import checks
-from actcache.extraction.builder import library_versions
-from actcache.extraction.disk import remove_strays
-from actcache.extraction.extracting import Extraction, settings_of
-from actcache.extraction.settings import ExtractSettings
+from actcache.extraction.config import ExtractSettings
+from actcache.extraction.extract import Extraction, refuse_changes, settings_of
 from actcache.storage.files import Files
-from actcache.storage.inspection import FINDINGS, units_to_write
+from actcache.storage.inspection import FINDINGS, remove_strays, units_to_write
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import FORMAT_VERSION, Manifest
 from actcache.storage.store import Store
+from actcache.support.extras import library_versions
 from actcache.support.terminal import log
 from actcache.workers import Workers, using
 
@@ -59,7 +57,7 @@ def _upgrade(files: Files, manifest: Manifest, extraction: Extraction) -> None:
         contents = extraction.contents(manifest)
     except UserError as error:
         raise UserError(f"{error} If the store's model has moved, say where with --model or --adapter.") from error
-    checks.refuse_changes(files, manifest, contents)
+    refuse_changes(files, manifest, contents)
     builder = extraction.builder
     if manifest.layout == 1:
         builder.require_tables(manifest, units_to_write(files, manifest))

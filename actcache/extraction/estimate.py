@@ -4,19 +4,32 @@ The job is one extraction and then `EPOCHS` passes of 25 linear probes over each
 in every pass and gives all the sites at once. docs/performance.md explains the constants.
 """
 
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import torch
 
 from actcache.encodings import ENCODINGS
-from actcache.extraction.machine import Machine
-from actcache.extraction.settings import ExtractSettings
+from actcache.extraction.config import ExtractSettings
 from actcache.settings import SITES, ModelSpec, pick
-from actcache.storage.files import Files
-from actcache.storage.memory import CARD_SHARE, HOST_SHARE
+from actcache.storage.files import Files, Folder
+from actcache.storage.memory import CARD_SHARE, HOST_SHARE, free_host_memory
 from actcache.support.devices import pick_device
 from actcache.support.terminal import size_text
+
+DISK_FILES = 8  # written and read at once, as a store's are
+DISK_PIECE_BYTES = 4 << 20
+DISK_PIECES = 16  # in a file, unless the time runs out first
+DISK_SECONDS = 0.5
+ASSUMED_DISK_RATE = 1e9
+PRODUCT_SIZE = {"cpu": 1024, "cuda": 4096, "mps": 2048}
+PRODUCT_SECONDS = 0.1
 
 EPOCHS = 16
 MODEL_EFFICIENCY = 0.7  # the share of a large product's rate that a forward pass reaches
@@ -25,6 +38,88 @@ HOST_RATE = 10e9  # bytes a second from the host's memory to the device
 USUAL_RANK = 256
 SMALL_STORE_BYTES = 1 << 28  # so quickly written that timing the machine would cost as much as it could save
 WORTH_NAMING = 2  # times as fast as no cache
+
+
+class Disk(NamedTuple):
+    """Bytes a second."""
+
+    write: float
+    read: float
+    is_timed: bool  # otherwise the rates are assumed
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str  # its type
+    flops: float  # of a large matrix product in the model's dtype
+    disk: Disk
+    card_memory: int  # that is free without the model; 0 unless the device is a CUDA GPU
+    host_memory: int
+
+    @staticmethod
+    def measure(files: Files, device: torch.device, dtype: torch.dtype) -> "Machine":
+        """It takes about a second, and leaves nothing on the disk."""
+        card_memory = 0
+        if device.type == "cuda":
+            free, _ = torch.cuda.mem_get_info(device)
+            card_memory = free + torch.cuda.memory_reserved(device)
+        return Machine(device.type, time_products(device, dtype), time_disk(files), card_memory, free_host_memory())
+
+
+def time_products(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second, at best."""
+    size = PRODUCT_SIZE.get(device.type, PRODUCT_SIZE["mps"])
+    matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    times: list[float] = []
+    while len(times) < 2 or sum(times[1:]) < PRODUCT_SECONDS:
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # reading a value waits for the device
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
+
+
+def time_disk(files: Files) -> Disk:
+    """Synced writes, and reads that the page cache does not serve. Nothing is written to a bucket."""
+    assumed = Disk(ASSUMED_DISK_RATE, ASSUMED_DISK_RATE, is_timed=False)
+    if not isinstance(files, Folder) or files.free_bytes() < 4 * DISK_FILES * DISK_PIECES * DISK_PIECE_BYTES:
+        return assumed
+    try:
+        return _time_folder(next(path for path in (files.root, *files.root.parents) if path.is_dir()))
+    except OSError:
+        return assumed
+
+
+def _time_folder(folder: Path) -> Disk:
+    noise = os.urandom(DISK_PIECE_BYTES)
+    with ExitStack() as resources, ThreadPoolExecutor(DISK_FILES) as threads:
+        scratch = [resources.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(DISK_FILES)]
+        start = time.perf_counter()
+        size = sum(threads.map(lambda file: _write(file, noise, deadline=start + DISK_SECONDS), scratch))
+        write_rate = size / (time.perf_counter() - start)
+        if not hasattr(os, "posix_fadvise"):  # on macOS the reads would come from the page cache
+            return Disk(write_rate, write_rate, is_timed=True)
+        for file in scratch:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        start = time.perf_counter()
+        size = sum(threads.map(lambda file: _read(file, deadline=start + DISK_SECONDS), scratch))
+        return Disk(write_rate, size / (time.perf_counter() - start), is_timed=True)
+
+
+def _write(file: IO[bytes], noise: bytes, deadline: float) -> int:
+    for _ in range(DISK_PIECES):
+        file.write(noise)
+        file.flush()
+        os.fsync(file.fileno())
+        if time.perf_counter() > deadline:
+            break
+    return file.tell()
+
+
+def _read(file: IO[bytes], deadline: float) -> int:
+    file.seek(0)
+    while file.read(DISK_PIECE_BYTES) and time.perf_counter() < deadline:
+        pass
+    return file.tell()
 
 
 @dataclass(frozen=True)
@@ -99,7 +194,7 @@ def forward_rate(work: Workload, machine: Machine) -> float:
     return MODEL_EFFICIENCY * machine.flops / work.flops
 
 
-def estimate(work: Workload, machine: Machine, encoding: str, rank: int | None) -> Choice:
+def estimate_job(work: Workload, machine: Machine, encoding: str, rank: int | None) -> Choice:
     """Reading and writing overlap with arithmetic, so each stage takes as long as the slower of the two."""
     forward = work.tokens / forward_rate(work, machine)
     disk_bytes = work.disk_bytes(encoding, rank)
@@ -138,7 +233,7 @@ def slow_store_warning(
     if work.disk_bytes(settings.encoding, settings.rank) < SMALL_STORE_BYTES:
         return None
     machine = measure_machine(config, settings, files)
-    chosen = estimate(work, machine, settings.encoding, settings.rank)
+    chosen = estimate_job(work, machine, settings.encoding, settings.rank)
     if chosen.speed_up >= 1:
         return None
     cures = [f"{options} ({speed_up:.0f} times)" for options, speed_up in _cures(work, machine, chosen).items()]
@@ -158,8 +253,8 @@ def _cures(work: Workload, machine: Machine, chosen: Choice) -> dict[str, float]
     changes[f"--rank {work.ranks()[-1]} --encoding int4"] = ("int4", work.ranks()[-1])
     cures = {}
     for options, (encoding, rank) in changes.items():
-        all_sites = estimate(work, machine, encoding, rank).speed_up
-        one_site = estimate(replace(work, sites=1), machine, encoding, rank).speed_up
+        all_sites = estimate_job(work, machine, encoding, rank).speed_up
+        one_site = estimate_job(replace(work, sites=1), machine, encoding, rank).speed_up
         if all_sites >= WORTH_NAMING:
             cures[options] = all_sites
         elif one_site >= WORTH_NAMING:

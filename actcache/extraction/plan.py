@@ -1,25 +1,35 @@
 """What an extraction would cost, worked out without the model's weights."""
 
 import os
+import textwrap
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
 from actcache.data.options import DataOptions
 from actcache.encodings import ENCODINGS
-from actcache.extraction.extracting import Extraction, read_file
-from actcache.extraction.machine import Machine
-from actcache.extraction.settings import ExtractSettings
-from actcache.extraction.speed import Choice, Workload, estimate, measure_machine
+from actcache.extraction.config import ExtractOptions, ExtractSettings
+from actcache.extraction.estimate import (
+    EPOCHS,
+    Choice,
+    Machine,
+    Workload,
+    duration_text,
+    estimate_job,
+    forward_rate,
+    measure_machine,
+)
+from actcache.extraction.extract import Extraction, read_file
 from actcache.model.loading import model_bytes
-from actcache.settings import SITES, pick
+from actcache.settings import SITES, layers_text, pick
 from actcache.storage.files import Files
 from actcache.storage.locations import open_files
 from actcache.storage.memory import free_host_memory
 from actcache.support.devices import pick_device
 from actcache.support.options import settings_from
+from actcache.support.terminal import TERMINAL_COLUMNS, size_text, table
 from actcache.workers import Workers
 
 
@@ -55,11 +65,15 @@ class Plan:
         """An estimate for each encoding at full width, at some lower ranks, and at the rank that was asked for."""
         ranks = sorted({*self.workload.ranks(), self._settings.rank}, key=lambda rank: -(rank or self.hidden + 1))
         return [
-            estimate(self.workload, self.machine, name, rank)
+            estimate_job(self.workload, self.machine, name, rank)
             for rank in ranks
             for name, encoding in ENCODINGS.items()
             if (rank or self.hidden) * encoding.bits % 8 == 0
         ]
+
+    def describe(self) -> str:
+        """What `actcache plan` prints."""
+        return "\n\n".join([_facts(self), _choices(self), _basis(self)])
 
 
 def plan(
@@ -68,7 +82,7 @@ def plan(
     out: str | os.PathLike = ".",
     *,
     data_options: DataOptions | None = None,
-    **settings: Any,
+    **settings: Unpack[ExtractOptions],
 ) -> Plan:
     """Check every row and the model's config, count the tokens, and size the store against the room at `out`.
 
@@ -115,3 +129,48 @@ def _free_gpu_bytes(device: str) -> int | None:
         return None
     cards = range(torch.cuda.device_count()) if device == "spread" else [pick_device(device).index]
     return sum(torch.cuda.mem_get_info(card)[0] for card in cards)
+
+
+def _facts(found: Plan) -> str:
+    memory = found.free_gpu or found.free_ram
+    free = [f"{size_text(found.free_ram)} of RAM"]
+    if found.free_gpu:
+        free.append(f"{size_text(found.free_gpu)} of GPU memory")
+    if found.free_disk is not None:
+        free.append(f"{size_text(found.free_disk)} of disk")
+    cut = f" {found.truncated:,} are truncated." if found.truncated else ""
+    too_large = "" if found.model_bytes <= memory else ", which does not fit"
+    lines = [
+        f"{found.rows:,} rows, {found.tokens:,} stored tokens, {found.longest:,} in the longest.{cut}",
+        f"Sites {','.join(found.sites)}; layers {layers_text(found.layers)}; hidden size {found.hidden}.",
+        f"Free: {', '.join(free)}.",
+        f"The model takes {size_text(found.model_bytes)}{too_large}.",
+    ]
+    if found.reply_tokens:
+        lines.insert(1, f"The sizes below count {found.reply_tokens:,} more for replies, if each reaches its limit.")
+    return "\n".join(lines)
+
+
+def _choices(found: Plan) -> str:
+    rows = []
+    for choice in found.choices:
+        fits = "unknown" if found.free_disk is None else "yes" if choice.disk_bytes <= found.free_disk else "no"
+        sizes = [size_text(choice.disk_bytes), fits, size_text(choice.memory_bytes)]
+        times = [duration_text(choice.job_seconds), duration_text(choice.no_cache_seconds)]
+        speed_up = f"{choice.speed_up:.1f}x" if choice.speed_up >= 1 else "slower"
+        rows.append([choice.encoding, choice.rank or "full", *sizes, *times, speed_up])
+    return table(["encoding", "rank", "store", "fits disk", "site in RAM", "whole job", "no cache", "gain"], rows)
+
+
+def _basis(found: Plan) -> str:
+    machine = found.machine
+    disk = f"writes {size_text(machine.disk.write)} and reads {size_text(machine.disk.read)} a second"
+    how = "in a brief test" if machine.disk.is_timed else "by assumption, since it could not be timed"
+    text = (
+        f"Sizes and times are estimates, and a time may be out by half or double. The whole job is one extraction and "
+        f"{EPOCHS} epochs of 25 linear probes on each site; with no cache, the model runs in every epoch. Writing "
+        f"replies is not counted. The disk {disk} {how}. The model would run at about "
+        f"{forward_rate(found.workload, machine):,.0f} tokens a second, from its config and a timed matrix product on "
+        f"the {machine.device} device. Sizes assume typical compression. What fits in free memory is read only once."
+    )
+    return textwrap.fill(text, TERMINAL_COLUMNS)
