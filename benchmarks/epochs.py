@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from actcache import Store
-from probes.bank.budget import Budget
+from probes.bank.loader import Budget
 from probes.training import FitSettings, plan_fit
 from probes.training.job import Job
 from probes.training.trainer import Trainer
@@ -42,8 +42,8 @@ def warm_epochs(
     They train on all of the store, unless `hold_out` sets a fifth aside as `probes fit` does.
     """
     plan = plan_fit(store, None if hold_out else store, FitSettings(sites="attn", **STUDY | settings))
-    members = [plan.member(wanted) for wanted in plan.wanted]
-    job = Job(plan.train, plan.val, plan.wanted[0].features, members, plan.recipe, device=device)
+    members = [plan.member(wanted) for wanted in plan.specs]
+    job = Job(plan.train, plan.val, plan.specs[0].features, members, plan.recipe, device=device)
     with Trainer(job, budget=budget) as trainer:
         trainer.regroup()
         epochs = Epochs(trainer)

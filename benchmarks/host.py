@@ -12,7 +12,7 @@ from actcache.extraction.estimate import USUAL_RANK
 from benchmarks import counters, synthetic
 from benchmarks.epochs import LARGE_STEPS, STREAMING, STUDY, warm_epochs
 from benchmarks.workbench import Workbench, tokens_of
-from probes.bank import batches, budget
+from probes.bank import bank, loader
 
 COUNTED_EXCHANGES = 16
 H200_BYTES = 141 * 10**9
@@ -30,9 +30,9 @@ def _noise(bench: Workbench, lengths: list[int], encoding: str, rank: int | None
 def _blocks_of_a_gpu() -> Iterator[None]:
     """Have a CPU cut its work as a large GPU does, so that its counts tell of that GPU's host."""
     with (
-        patch.dict(budget.BLOCK_TOKENS, cpu=budget.BLOCK_TOKENS["cuda"]),
-        patch.dict(batches.BATCH_OVERHEAD, cpu=batches.BATCH_OVERHEAD["cuda"]),
-        patch.object(budget, "HOST_WINDOW_BYTES", int(budget.CARD_WINDOW_SHARE * H200_BYTES)),
+        patch.dict(loader.BLOCK_TOKENS, cpu=loader.BLOCK_TOKENS["cuda"]),
+        patch.dict(bank.BATCH_OVERHEAD, cpu=bank.BATCH_OVERHEAD["cuda"]),
+        patch.object(loader, "HOST_WINDOW_BYTES", int(loader.CARD_WINDOW_SHARE * H200_BYTES)),
     ):
         yield
 

@@ -4,4 +4,4 @@ from .evaluation import EvalSet as EvalSet, evaluate as evaluate, explain as exp
 from .results import Results as Results
 from .serving import Monitor as Monitor, Scorer as Scorer, chat as chat, info as info
 from .serving.vllm_plugin.launch import serve as serve, vllm_arguments as vllm_arguments
-from .training import fit as fit
+from .training.fit import fit as fit

@@ -7,7 +7,7 @@ from actcache.support import Commands
 from probes.calibration import commands as calibration
 from probes.evaluation import cli as evaluation
 from probes.serving import commands as serving
-from probes.training import commands as training
+from probes.training import cli as training
 
 
 @click.group(

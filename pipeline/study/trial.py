@@ -24,7 +24,7 @@ from probes.core import SUFFIX, Probe, Target, pick_sites
 from probes.evaluation import EvalSet, evaluate
 from probes.labels import joined_labels
 from probes.results import AVERAGE, Detector, Results
-from probes.training import FitPlan, FitSettings, Wanted, make_probes, plan_fit
+from probes.training import FitPlan, FitSettings, ProbeSpec, make_probes, plan_fit
 
 if TYPE_CHECKING:
     from pipeline.baselines.classifier import LlmClassifier
@@ -35,7 +35,7 @@ KEYWORD_COLUMNS = ("term", "context")
 @dataclass(frozen=True)
 class PlannedProbe:
     plan: FitPlan
-    wanted: Wanted
+    wanted: ProbeSpec
     path: Path
 
     def read(self) -> Probe:
@@ -65,7 +65,7 @@ def plan_probes(
             matched = _with_subset(replace(experiment.fit, sites=[site]), experiment.subsets[subset.size])
             settings = replace(settings, limit=sum(len(store) for store in plan_fit(train, val, matched).train))
         plan = plan_fit(train, val, settings)
-        for wanted in plan.wanted:
+        for wanted in plan.specs:
             variant = replace(wanted.variant, label=f"{wanted.variant.label} {name}".strip())
             path = space.path / "probes" / f"{plan.key(wanted)}{SUFFIX}"
             planned.append(PlannedProbe(plan=plan, wanted=replace(wanted, variant=variant), path=path))

@@ -2,7 +2,7 @@
 """The products on a CUDA GPU: each kernel gathers, unpacks and multiplies, so a code is read once and never written.
 
 Codes are exact in bfloat16. The other operand is split into two bfloat16 terms, which keeps 16 bits of it.
-Shapes are those of products.py.
+Shapes are those of matmul.py.
 """
 
 import torch
@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from actcache.encodings import Encoding
-from probes.bank.feed import Tile
-from probes.bank.products import Product
+from probes.bank.loader import Tile
 
 # Bounds the logits of all planes, and keeps a launch of `_split` over all planes within CUDA's largest grid.
 PARTIAL_VALUES = 250_000_000
@@ -96,14 +95,16 @@ def _split(gradients, scales, terms, tokens, COLUMNS: tl.constexpr, T: tl.conste
     tl.store(terms + (plane * tokens + t[:, None]) * padded + d[None, :], both, (t < tokens)[:, None])
 
 
-class FusedProduct(Product):
-    """A kernel is compiled for each number of columns, so zero columns round that number up to a whole block.
+class FusedProduct:
+    """The calls of a `Product`, as kernels.
 
-    A bank that shrinks as its probes stop thus seldom waits for the compiler.
+    A kernel is compiled for each number of columns, so zero columns round that number up to a whole block. A bank
+    that shrinks as its probes stop thus seldom waits for the compiler.
     """
 
     def __init__(self, weights_KLW: Tensor, encoding: Encoding, by_plane: bool = False) -> None:
-        super().__init__(weights_KLW, encoding, by_plane)
+        self.columns = len(weights_KLW)
+        self.by_plane = by_plane
         exact_LKW = _whole_blocks(weights_KLW.transpose(0, 1))
         high_LKW = exact_LKW.bfloat16()
         low_LKW = (exact_LKW - high_LKW).bfloat16()
@@ -123,7 +124,8 @@ class FusedProduct(Product):
                     codes_NB, rows_T, scales_LT.contiguous(), self._terms_LK2W, logits_LKT, count, stride,
                     COLUMNS=columns, WIDTH=codes_NB.shape[1], PACKED=self._is_packed, **BLOCKS, **LAUNCH,
                 )  # fmt: skip
-            logits.append(self.summed(logits_LKT[:, : len(self.weights_KLW)]))
+            logits_LKT = logits_LKT[:, : self.columns]
+            logits.append(logits_LKT if self.by_plane else logits_LKT.sum(0, keepdim=True))
         return torch.cat(logits, 2) if len(logits) > 1 else logits[0]
 
     def backward(self, tile: Tile, gradients_GKT: Tensor, total_KLW: Tensor) -> None:

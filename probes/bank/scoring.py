@@ -1,6 +1,10 @@
-"""Scoring a store with trained probes. Shapes: P probes, V values of a token, E exchanges, T tokens."""
+"""Scoring a store with trained probes, in one pass for all that read the same site and tokens.
 
-from collections.abc import Sequence
+Shapes: P probes, V values of a token, E exchanges, T tokens.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,13 +14,60 @@ from torch import Tensor
 from tqdm import tqdm
 
 from actcache import Store, UserError, Workers
+from actcache.model import ModelIdentity
+from actcache.settings import layers_text
 from actcache.support import pick_device, progress
 from probes.aggregators import Streaming, Windowed
-from probes.bank.bank import Group
-from probes.bank.batches import Batch
-from probes.bank.checks import check_store
-from probes.bank.passes import plan_passes, run_pass
+from probes.bank.bank import Bank, BankProbe, Batch, Batches, Group, conversions_for
+from probes.bank.loader import Budget, LoadedBlock, Loader, block_tokens
+from probes.bank.sampler import BlockLimits, Corpus, Sampler
+from probes.bank.space import FeatureSpace, frame_of
+from probes.bank.weights import Weights
+from probes.core.features import Features, check_model
 from probes.core.probe import Probe
+
+
+def check_features(features: Features, store: Store, model: ModelIdentity) -> None:
+    """Refuse a store that lacks these activations of that model. An adapter makes no difference."""
+    check_model(store.model, model, f"The store {store.name}")
+    if not set(features.sites) <= set(store.sites):
+        raise UserError(
+            f"The store {store.name} has the sites {','.join(store.sites)}, and {features.site} is needed. "
+            "Extract it with that site."
+        )
+    if not set(features.layers) <= set(store.layers):
+        raise UserError(
+            f"The store {store.name} has the layers {layers_text(store.layers)}, "
+            f"and {layers_text(features.layers)} are needed. Extract it with those layers."
+        )
+
+
+def token_counts(features: Features, store: Store) -> np.ndarray:
+    """How many tokens of each exchange are read. An exchange with none is refused."""
+    return Corpus([store], features).lengths
+
+
+def check_store(probes: Sequence[Probe], store: Store) -> None:
+    """Refuse a store on which any of the probes would not get its true score."""
+    for features in dict.fromkeys(probe.features for probe in probes):
+        readers = [probe for probe in probes if probe.features == features]
+        for model in {probe.model for probe in readers}:
+            check_features(features, store, model)
+        if store.rank is None:
+            continue
+        frame = frame_of(store, features)
+        for probe in readers:
+            if not frame.holds(probe.weight):
+                raise UserError(_too_narrow(probe, store))
+
+
+def _too_narrow(probe: Probe, store: Store) -> str:
+    could_be_narrow = probe.rank is not None and probe.rank > (store.rank or 0)
+    wider = f"with --rank {probe.rank}" if could_be_narrow else "without --rank"
+    return (
+        f"The store {store.name} keeps {store.rank} directions of each layer, and the probe {probe.name} reads others, "
+        f"so its scores there would be wrong. Extract the data {wider}, or fit the probe with --rank {store.rank}."
+    )
 
 
 class Scores(NamedTuple):
@@ -141,3 +192,70 @@ def _traces(group: Group, values_PVET: Tensor, batch: Batch) -> Tensor:
         counted_ET = aggregator.counted(batch.padding)
         running_PET = torch.where(counted_ET, aggregator.running(values_PVET, batch.padding), running_PET)
     return torch.stack([logits_PET, running_PET], -1)
+
+
+class Pass(NamedTuple):
+    corpus: Corpus
+    numbers: list[int]  # of its probes, among all that are scored
+
+
+class BlockValues(NamedTuple):
+    """What one bank makes of one block."""
+
+    bank: Bank
+    numbers: np.ndarray  # of the bank's probes, among all that are scored
+    loaded: LoadedBlock
+    batches: Batches
+    values: list[Tensor]  # for each of the bank's groups, [probes, values, tokens]
+
+
+def plan_passes(probes: Sequence[Probe], store: Store, prompts_only: bool = False) -> list[Pass]:
+    """A probe that was calibrated on prompts alone is scored on them alone, as it is when served."""
+    alike = defaultdict(list)
+    for number, probe in enumerate(probes):
+        alike[probe.features.site, probe.features.roles, prompts_only or probe.prompts_only].append(number)
+    passes = []
+    for (site, roles, only_prompts), numbers in alike.items():
+        layers = sorted({layer for number in numbers for layer in probes[number].features.layers})
+        corpus = Corpus([store], Features(site, tuple(layers), roles), only_prompts)
+        passes.append(Pass(corpus, sorted(numbers, key=lambda number: repr(probes[number].aggregator))))
+    return passes
+
+
+def run_pass(plan: Pass, probes: Sequence[Probe], device: torch.device) -> Iterator[BlockValues]:
+    """Read each chunk once, and give every block to every bank."""
+    corpus = plan.corpus
+    if not len(corpus):
+        return
+    entries = {number: _entry(probes[number], corpus.features) for number in plan.numbers}
+    on_all_layers = [number for number in plan.numbers if entries[number].layer is None]
+    on_one_layer = [number for number in plan.numbers if entries[number].layer is not None]
+    shares = [np.array(numbers) for numbers in (on_all_layers, on_one_layer) if numbers]
+    sampler = Sampler(corpus)
+    space = FeatureSpace(corpus.features, corpus.stores[0].hidden)
+    chunks = corpus.chunks(np.arange(len(corpus)))
+    with Loader([sampler], len(chunks), device, Budget(), single_pass=True) as loader:
+        conversions = conversions_for(space, loader)
+        banks = [Bank([entries[number] for number in numbers], space, loader, conversions) for numbers in shares]
+        folds = [bank.fold(corpus.stores[0].files.location) for bank in banks]
+        columns = sum(len(bank.weights.bias) for bank in banks)
+        limits = BlockLimits(chunks=loader.window, tokens=block_tokens(device, columns, probes=len(entries)))
+        for loaded in loader.stream(corpus, sampler.in_order(np.ones(len(corpus), bool), limits)):
+            batches = Batches(corpus, loaded, device, with_roles=any(bank.needs_roles for bank in banks))
+            for bank, numbers, fold in zip(banks, shares, folds, strict=True):
+                yield BlockValues(
+                    bank, numbers, loaded, batches, bank.values(bank.logits(loaded, fold), bank.weights.head)
+                )
+
+
+def _entry(probe: Probe, features: Features) -> BankProbe:
+    """The probe as part of a pass that may read more layers than it does."""
+    weights = Weights(probe.weight, probe.bias, probe.head)
+    if probe.features == features:
+        return BankProbe(probe.aggregator, weights)
+    if len(probe.features.layers) == 1:
+        return BankProbe(probe.aggregator, weights, layer=probe.features.layers[0])
+    columns, _, hidden = probe.weight.shape
+    weight_CLH = torch.zeros(columns, len(features.planes), hidden)
+    weight_CLH[:, [features.planes.index(plane) for plane in probe.features.planes]] = probe.weight
+    return BankProbe(probe.aggregator, weights._replace(weight=weight_CLH))

@@ -1,5 +1,10 @@
-"""A trained probe, its file, and loading several. Shapes: C columns, L layers, H hidden, T tokens."""
+"""A trained probe, its file, and loading several. Shapes: C columns, L layers, H hidden, T tokens.
 
+The file is in safetensors' format, with a JSON description, and both are under checksums.
+"""
+
+import hashlib
+import json
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -8,22 +13,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from actcache import UserError
 from actcache.model import ModelIdentity
-from actcache.support import digest, parse
+from actcache.support import digest, parse, seal, unseal
 from probes.aggregators import AGGREGATORS, Aggregator
 from probes.core.features import Features
 from probes.core.target import Target
-from probes.core.tensor_file import checksum, dump_tensors, read_tensors
 from probes.core.threshold import Calibration
 
 SUFFIX = ".safetensors"
 RUN_RECORD = "run.json"
 CALIBRATION_RECORD = "calibration.json"
 _PLAIN_FIELDS = ("variant", "seed", "signature", "training", "calibration", "rank", "template_options")
+
+FORMAT_VERSION = 2
 
 
 def _no_fingerprints() -> Tensor:
@@ -205,3 +213,44 @@ def _named_by_run(probes: list[Probe]) -> list[Probe]:
             probe = replace(probe, name=f"{run}/{own_name}", run=run)
         named.append(probe)
     return named
+
+
+def checksum(tensors: dict[str, Tensor]) -> str:
+    hasher = hashlib.blake2b(digest_size=12)
+    for name, tensor in sorted(tensors.items()):
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        hasher.update(f"{name} {tuple(tensor.shape)} {dtype}".encode())
+        hasher.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes() if tensor.numel() else b"")
+    return hasher.hexdigest()
+
+
+def dump_tensors(tensors: dict[str, Tensor], described: dict[str, Any]) -> bytes:
+    # safetensors refuses tensors that share memory.
+    tensors = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
+    content = seal({"format_version": FORMAT_VERSION, "checksum": checksum(tensors), **described})
+    return safetensors.torch.save(tensors, {"actcache": json.dumps(content)})
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    damaged = UserError(
+        f"{path} is not a probe file, or is damaged. "
+        "Copy it again from its source, or delete it and then repeat the command that wrote it."
+    )
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            described = unseal(parse(metadata.get("actcache")))
+            if described is None:
+                raise damaged
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+    except safetensors.SafetensorError:
+        raise damaged from None
+    version = described.pop("format_version")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has probe format {version}, and this actcache reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    if described.pop("checksum") != checksum(tensors):
+        raise damaged
+    return tensors, described

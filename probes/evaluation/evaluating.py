@@ -13,7 +13,7 @@ from actcache.support import settings_from
 from actcache.workers import using
 from probes.bank.scoring import score_store
 from probes.core import OutputFolder, Probe, Probes, Target, csv_bytes, load
-from probes.core.deployment import is_deployable, probes_to_deploy, validation_loss
+from probes.core.guard import is_deployable, probes_to_deploy, validation_loss
 from probes.evaluation.config import EvalSettings
 from probes.evaluation.datasets import EvalSet, Examiner, ScoreWith, SetSource
 from probes.labels import overlap_warnings

@@ -13,7 +13,7 @@ from actcache.storage import UNLABELLED
 from actcache.support import log, replace_file, settings_from
 from probes.bank.scoring import score_store, trace_store
 from probes.core import Probe, Probes, Target, load
-from probes.core.deployment import probes_to_deploy, validation_loss
+from probes.core.guard import probes_to_deploy, validation_loss
 from probes.core.outputs import new_file
 from probes.evaluation.config import ExplainSettings
 from probes.labels import row_labels, target_to_judge, token_labels

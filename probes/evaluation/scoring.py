@@ -15,7 +15,7 @@ from actcache.settings import LengthLimit
 from actcache.support import replace_file
 from probes.bank import score_store
 from probes.core import Probe, Probes, csv_bytes, load
-from probes.core.live_model import model_of
+from probes.core.identity import model_of
 from probes.core.outputs import new_file
 from probes.evaluation.sheet import Item, labelling_rows
 

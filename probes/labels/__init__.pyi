@@ -1,12 +1,12 @@
 from .categories import category_targets as category_targets
 from .clusters import clusters_of as clusters_of, independent_draws as independent_draws
+from .config import LabelSettings as LabelSettings
 from .leaks import (
     has_written_reply as has_written_reply,
     source_rows as source_rows,
     without_telling_replies as without_telling_replies,
 )
 from .overlap import Seen as Seen, overlap_warnings as overlap_warnings
-from .settings import LabelSettings as LabelSettings
 from .splitting import split_rows as split_rows
 from .targets import (
     check_target as check_target,

@@ -11,7 +11,7 @@ from actcache.data import labels_of
 from actcache.storage import UNLABELLED, cell_text
 from probes.core import Target
 from probes.labels.categories import cell_categories, has_category, rows_in_category, rows_without_category
-from probes.labels.settings import LabelSettings
+from probes.labels.config import LabelSettings
 from probes.labels.views import check_column, joined_column, once_per_store
 
 

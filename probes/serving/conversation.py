@@ -13,7 +13,7 @@ from actcache.model import load_model, load_tokenizer
 from actcache.settings import check_positive
 from actcache.support import printable
 from probes.core.guard import Guard
-from probes.core.live_model import model_of
+from probes.core.identity import model_of
 from probes.core.probe import Probes
 from probes.serving.monitor import Guarded, Monitor
 

@@ -8,7 +8,7 @@ import torch
 from actcache import UserError
 from actcache.model import Reference, caps_attention, check_hooks, reference_of, weight_signature, without_adapter
 from actcache.support import log
-from probes.core.behaviour import check_behaviour, logits_on
+from probes.core.identity import check_behaviour, logits_on
 from probes.core.probe import Probe
 from probes.core.projection import Projection
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from actcache import UserError
 from probes.core import Probe, Probes, load
-from probes.training.sweeps import is_linear
+from probes.training.plan import is_linear
 
 
 def average_seeds(seeds: Probes) -> Probe:

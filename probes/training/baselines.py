@@ -20,13 +20,13 @@ from actcache import UserError
 from actcache.storage import UNLABELLED, free_host_memory
 from actcache.support import progress, size_text
 from probes.aggregators import Logistic
-from probes.bank.space import Space
+from probes.bank.space import FeatureSpace
 from probes.bank.weights import Weights
 from probes.core import Features
 from probes.labels import joined_labels
 from probes.results.metrics import ranking_loss
 from probes.training.job import Member, Trained
-from probes.training.planning import FitPlan
+from probes.training.plan import FitPlan
 
 STRENGTHS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)  # scikit-learn's C, from the most regularised
 COPIES = 3  # of the pooled features, at the peak
@@ -34,7 +34,7 @@ FEATURES_FOR_EACH_ROW = 4  # from here on, solving in the span of the rows is th
 
 
 @dataclass(frozen=True)
-class Line:
+class LinearModel:
     """A linear function of pooled features."""
 
     weight_D: np.ndarray
@@ -55,13 +55,13 @@ class Baseline:
     details: dict[str, Any]
 
 
-def mean_difference(features_ED: np.ndarray, labels_E: np.ndarray) -> Line:
+def mean_difference(features_ED: np.ndarray, labels_E: np.ndarray) -> LinearModel:
     """The direction from the negatives' mean to the positives', scaled so that those score -1 and 1."""
     positive_D = features_ED.mean(0, dtype=np.float64, where=labels_E[:, None] == 1)
     negative_D = features_ED.mean(0, dtype=np.float64, where=labels_E[:, None] == 0)
     difference_D = positive_D - negative_D
     weight_D = 2 * difference_D / max(difference_D @ difference_D, 1e-30)
-    return Line(weight_D, bias=-weight_D @ (positive_D + negative_D) / 2)
+    return LinearModel(weight_D, bias=-weight_D @ (positive_D + negative_D) / 2)
 
 
 class Regression:
@@ -86,7 +86,7 @@ class Regression:
         above_rounding_B = squares_B > 1e-7 * squares_B.max()
         return vectors_EB[:, above_rounding_B], np.sqrt(squares_B[above_rounding_B])
 
-    def lines(self, labels_E: np.ndarray) -> list[Line]:
+    def lines(self, labels_E: np.ndarray) -> list[LinearModel]:
         """The fit for each of `STRENGTHS`, as a function of the features before they were standardised."""
         inputs = self.standard_ED
         if self.is_wide:
@@ -103,7 +103,7 @@ class Regression:
                 weight_D = (vectors_EB @ (weight_D / singular_B)).astype(np.float32) @ self.standard_ED
             weight_D = weight_D / self.scaler.scale_
             lines.append(
-                Line(weight_D, bias=model.intercept_[0] - weight_D @ self.scaler.mean_, details={"C": strength})
+                LinearModel(weight_D, bias=model.intercept_[0] - weight_D @ self.scaler.mean_, details={"C": strength})
             )
         return lines
 
@@ -124,7 +124,7 @@ def check_room(plan: FitPlan, features: Features) -> None:
 def fit_baselines(plan: FitPlan, features: Features, members: Sequence[Member], device: str) -> dict[Member, Baseline]:
     """All the members, from one pass over the stores."""
     start = time.perf_counter()
-    space = Space.of(plan.train + plan.val, features, plan.rank)
+    space = FeatureSpace.of(plan.train + plan.val, features, plan.rank)
     train_ELK = np.concatenate([space.pooled_means(store, device) for store in plan.train])
     val_ELK = np.concatenate([space.pooled_means(store, device) for store in plan.val])
     train_labels = {target: joined_labels(plan.train, target) for target in {member.target for member in members}}
@@ -166,6 +166,6 @@ def fit_baselines(plan: FitPlan, features: Features, members: Sequence[Member], 
     return baselines
 
 
-def _as_weights(line: Line, width: int) -> Weights:
+def _as_weights(line: LinearModel, width: int) -> Weights:
     weight_CLK = torch.tensor(line.weight_D, dtype=torch.float32).reshape(1, -1, width)
     return Weights(weight=weight_CLK, bias=torch.tensor([line.bias], dtype=torch.float32), head=torch.zeros(0))

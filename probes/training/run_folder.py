@@ -8,15 +8,15 @@ from actcache import UserError
 from actcache.support import digest, log
 from probes.core import SUFFIX, OutputFolder, Probe
 from probes.core.probe import RUN_RECORD
-from probes.training.planning import FitPlan, Wanted
+from probes.training.plan import FitPlan, ProbeSpec
 
 TRANSFER_FOLDER = "transfer"
 
 
-def file_name(wanted: Wanted) -> str:
+def file_name(spec: ProbeSpec) -> str:
     """Probes that only measure transfer lie apart, where loading the run does not find them."""
-    folder = "" if wanted.target.left_out is None else f"{TRANSFER_FOLDER}/"
-    return folder + wanted.name + SUFFIX
+    folder = "" if spec.target.left_out is None else f"{TRANSFER_FOLDER}/"
+    return folder + spec.name + SUFFIX
 
 
 class RunFolder:
@@ -26,19 +26,19 @@ class RunFolder:
         """`request` is a digest of the stores' activations and of the settings as they were given."""
         self.folder = OutputFolder(path, RUN_RECORD)
         self.plan = plan
-        self.files = [*map(file_name, plan.wanted), *other_files]
+        self.files = [*map(file_name, plan.specs), *other_files]
         self.request = request
         self.replacing = False
         self.facts: dict[str, Any] = plan.facts | {
-            "labels": digest(sorted({plan.labels_digest(each) for each in plan.wanted})),
-            "probes or their settings": digest([self._waiting_name(each) for each in plan.wanted]),
+            "labels": digest(sorted({plan.labels_digest(spec) for spec in plan.specs})),
+            "probes or their settings": digest([self._waiting_name(spec) for spec in plan.specs]),
         }
         # Probes that are already there would be loaded as part of the run.
         strays = [] if self.folder.record["files"] else [file.name for file in self.folder.path.glob(f"*{SUFFIX}")]
         self.folder.check([*self.files, *strays])
 
-    def _waiting_name(self, wanted: Wanted) -> str:
-        return ".new-" + digest(file_name(wanted), self.plan.key(wanted), repr(wanted.variant))
+    def _waiting_name(self, spec: ProbeSpec) -> str:
+        return ".new-" + digest(file_name(spec), self.plan.key(spec), repr(spec.variant))
 
     def start(self, overwrite: bool) -> None:
         """Refuse to replace another run unless asked to. Call this, and all below, with the folder locked."""
@@ -67,18 +67,18 @@ class RunFolder:
             "Choose another --out, or pass --overwrite."
         )
 
-    def missing(self) -> list[Wanted]:
+    def missing(self) -> list[ProbeSpec]:
         """The probes that have no sound file yet. A run that lacks any is unfinished."""
         missing = []
-        for wanted in self.plan.wanted:
-            is_waiting = self._holds(self._waiting_name(wanted), wanted)
-            if not is_waiting and (self.replacing or not self._holds(file_name(wanted), wanted)):
-                missing.append(wanted)
+        for spec in self.plan.specs:
+            is_waiting = self._holds(self._waiting_name(spec), spec)
+            if not is_waiting and (self.replacing or not self._holds(file_name(spec), spec)):
+                missing.append(spec)
         if missing and not self.replacing:
             self.folder.note(finished=False)
         return missing
 
-    def _holds(self, name: str, wanted: Wanted) -> bool:
+    def _holds(self, name: str, spec: ProbeSpec) -> bool:
         path = self.folder.path / name
         if not path.exists():
             return False
@@ -89,24 +89,24 @@ class RunFolder:
             if path.suffix != SUFFIX:  # a waiting file would be put in place
                 path.unlink()
             return False
-        return probe.training.get("key") == self.plan.key(wanted) and probe.aggregator == wanted.variant.aggregator
+        return probe.training.get("key") == self.plan.key(spec) and probe.aggregator == spec.variant.aggregator
 
     def save(self, probes: Iterable[Probe]) -> None:
-        by_name = {each.name: each for each in self.plan.wanted}
+        by_name = {spec.name: spec for spec in self.plan.specs}
         place = self._waiting_name if self.replacing else file_name
         self.folder.write({place(by_name[probe.name]): probe.dump() for probe in probes})
 
     def put_in_place(self) -> None:
         """Give the waiting probes their names. If this is cut short, the same command completes it."""
-        waiting = [each for each in self.plan.wanted if (self.folder.path / self._waiting_name(each)).exists()]
+        waiting = [spec for spec in self.plan.specs if (self.folder.path / self._waiting_name(spec)).exists()]
         if not waiting:
             return
         self.folder.note(settings=self.facts, request=self.request, finished=False)
         self.folder.claim(map(file_name, waiting))
-        for wanted in waiting:
-            path = self.folder.path / file_name(wanted)
+        for spec in waiting:
+            path = self.folder.path / file_name(spec)
             path.parent.mkdir(exist_ok=True)
-            (self.folder.path / self._waiting_name(wanted)).replace(path)
+            (self.folder.path / self._waiting_name(spec)).replace(path)
 
     def finish(self) -> None:
         """Delete checkpoints and whatever is left of an earlier run."""
@@ -114,4 +114,4 @@ class RunFolder:
         self.folder.note(finished=True)
 
     def read(self) -> list[Probe]:
-        return [Probe.read(self.folder.path / file_name(wanted)) for wanted in self.plan.wanted]
+        return [Probe.read(self.folder.path / file_name(spec)) for spec in self.plan.specs]

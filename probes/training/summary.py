@@ -8,7 +8,7 @@ from pathlib import Path
 
 from actcache.support import printable, table
 from probes.core import SUFFIX, Probe, local_path
-from probes.core.deployment import probes_to_deploy, validation_loss
+from probes.core.guard import probes_to_deploy, validation_loss
 from probes.results.metrics import ranking_metrics
 from probes.training.transfer import TRANSFER_FILE
 

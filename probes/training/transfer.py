@@ -12,7 +12,7 @@ from probes.bank import score_store
 from probes.core import Probe
 from probes.labels import joined_column, joined_labels
 from probes.results.metrics import ranking_metrics
-from probes.training.planning import FitPlan
+from probes.training.plan import FitPlan
 
 TRANSFER_FILE = "transfer.csv"
 METRICS = ("auroc", "log_auroc")

@@ -22,7 +22,7 @@ from vllm.v1.worker.gpu.warmup import _warmup_block_counter, _WarmupBlockIds
 
 from actcache import UserError
 from probes.core import Probe, check_behaviour, load
-from probes.core.live_model import model_of
+from probes.core.identity import model_of
 from probes.core.projection import Projection
 from probes.serving.vllm_plugin.config import KEY, GuardConfig, check_config, reporting_refusal
 from probes.serving.vllm_plugin.hooks import ProjectingHooks

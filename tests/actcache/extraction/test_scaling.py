@@ -188,8 +188,8 @@ def test_a_bucket_resumes_detects_damage_and_is_read_once(s3, model, tmp_path, m
     )
     keys = []
     monkeypatch.setattr(bucket.Bucket, "read_ranges", lambda self, key, at: keys.append(key) or read(self, key, at))
-    monkeypatch.setattr("probes.bank.feed.window_bytes", lambda _: 0)
-    monkeypatch.setattr("probes.bank.schedule.LONGEST_READ_ONCE", 0)
+    monkeypatch.setattr("probes.bank.loader.window_bytes", lambda _: 0)
+    monkeypatch.setattr("probes.bank.sampler.LONGEST_READ_ONCE", 0)
     for disk_cache, once in (("1GB", True), (0, False)):
         keys.clear()
         probes.fit(url, tmp_path / str(once), memory=0, disk_cache=disk_cache, **FIT)

@@ -11,33 +11,20 @@ import probes
 from actcache import UserError
 from actcache.encodings import ENCODINGS
 from probes.aggregators import AGGREGATORS
-from probes.bank import bank, fastest, products, schedule, score_store, score_tokens, trace_store
-from probes.bank.conversion import Scaling
-from probes.bank.corpus import Corpus
-from probes.bank.feed import Tile
-from probes.bank.products import IntegerProduct, Product
-from probes.bank.schedule import Schedule
-from probes.bank.space import Space
+from probes.bank import bank, matmul, sampler, score_store, score_tokens, trace_store
+from probes.bank.loader import Tile
+from probes.bank.matmul import IntegerProduct, Product
+from probes.bank.sampler import Corpus, Sampler
+from probes.bank.space import FeatureSpace, Scaling
 from probes.core import Features, Target
-from probes.training.job import Job, Member
-from probes.training.learners import initial_weights
-from probes.training.recipes import Rates, Recipe
+from probes.training.config import Rates
+from probes.training.job import Member
+from probes.training.optimiser import initial_weights
 from probes.training.trainer import Trainer, train
 from tests import naive, tiny
+from tests.probes.bank.jobs import ATTENTION, DEVICES, FEATURES, MEMBERS, RATES, job
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-FEATURES = Features("attn", (0, 2))
-RATES = Rates(lr=3e-3, bias_lr=0.02, head_lr=0.01, weight_decay=0.1)
-KINDS = [kind() for kind in AGGREGATORS.values() if not (kind.closed_form or kind.learns_from_tokens)]
-KINDS += [AGGREGATORS["rmattn"](segvar="neg", segvar_weight=0.5), AGGREGATORS["swim"](segvar="all", segvar_weight=0.5)]
-MEMBERS = [Member(aggregator, RATES, seed=1) for aggregator in KINDS]
-ATTENTION = Member(AGGREGATORS["attention"](), RATES, seed=1)
 LONG_ROW = {"id": "long", "label": 1, "messages": [{"role": "user", "content": "oak tea " * 36}], "language": "French"}
-
-
-def job(stores, members=MEMBERS, features=FEATURES, standardise=True, epochs=1, **changes):
-    recipe = Recipe("default", standardise, epochs=epochs, batch_size=24, patience=epochs)
-    return Job(stores, stores, features, members, recipe, **{"device": "cpu"} | changes)
 
 
 def assert_same(first, second, tolerance):
@@ -51,7 +38,7 @@ def assert_same(first, second, tolerance):
 @pytest.mark.parametrize("by_plane", [False, True])
 @pytest.mark.parametrize(("columns", "width", "tokens"), [(1, 16, 1), (37, 208, 4500)])
 def test_every_product_matches_float64(encoding, device, by_plane, columns, width, tokens, monkeypatch):
-    monkeypatch.setitem(products.PIECE_VALUES, device, 2 * products.PIECE_TOKENS * 74)  # pieces of one or two planes
+    monkeypatch.setitem(matmul.PIECE_VALUES, device, 2 * matmul.PIECE_TOKENS * 74)  # pieces of one or two planes
     torch.manual_seed(0)
     codes, scales = encoding.quantise(torch.randn(3, 5000, width))
     rows = torch.randperm(5000)[:tokens]
@@ -62,14 +49,14 @@ def test_every_product_matches_float64(encoding, device, by_plane, columns, widt
     logits = logits if by_plane else logits.sum(0, keepdim=True)
     totals = 1 + (gradients.double() @ x).transpose(0, 1)
     tile = Tile(codes.flatten(0, 1).to(device), rows.to(device), 5000, scales[:, rows].to(device))
-    kinds = {Product, fastest.fastest_product(encoding, torch.device(device))}
+    kinds = {Product, matmul.fastest_product(encoding, torch.device(device))}
     for kind in kinds | ({IntegerProduct} if device == "cpu" and encoding.bits < 16 else set()):
         product = kind(weights.to(device), encoding, by_plane)
         assert (product.forward(tile).cpu() - logits).norm() <= 2e-4 * logits.norm()
         total = torch.ones(columns, 3, width, device=device)
         product.backward(tile, gradients.to(device), total)
         assert ((total.cpu() - totals).norm(dim=(1, 2)) <= 3e-4 * totals.norm(dim=(1, 2))).all()
-    assert not fastest.KernelProduct.has_failed
+    assert not matmul.KernelProduct.has_failed
 
 
 def test_the_plain_product_takes_over_when_triton_cannot_compile(stores, monkeypatch, caplog):
@@ -78,9 +65,9 @@ def test_the_plain_product_takes_over_when_triton_cannot_compile(stores, monkeyp
 
     monkeypatch.setattr(bank, "fastest_product", lambda *_: Product)
     plain = train(job([stores["val"]], [ATTENTION]))
-    monkeypatch.setattr(bank, "fastest_product", lambda *_: fastest.KernelProduct)
-    monkeypatch.setattr(fastest.KernelProduct, "_kernels", no_compiler)
-    monkeypatch.setattr(fastest.KernelProduct, "has_failed", False)
+    monkeypatch.setattr(bank, "fastest_product", lambda *_: matmul.KernelProduct)
+    monkeypatch.setattr(matmul.KernelProduct, "_kernels", property(no_compiler))
+    monkeypatch.setattr(matmul.KernelProduct, "has_failed", False)
     assert_same(train(job([stores["val"]], [ATTENTION])), plain, 0)
     assert caplog.text.count("Failed to find C compiler.)") == 1
 
@@ -103,7 +90,7 @@ def naive_training(members, job, label_of=lambda exchange, _member: exchange.lab
     mean, deviation = space.scaling or Scaling(torch.zeros_like(statistics.mean), torch.ones_like(statistics.mean))
     exchanges = [exchange for store in job.train for exchange in store]
     read = [read_features(exchange, job.features, space) for exchange in exchanges]
-    order = np.concatenate(Schedule(Corpus(job.train, job.features)).pools(np.random.default_rng([0, 0])))
+    order = np.concatenate(Sampler(Corpus(job.train, job.features)).pools(np.random.default_rng([0, 0])))
     for member in members:
         planes = [index for index, (_, layer) in enumerate(job.features.planes) if member.layer in (None, layer)]
         weight, bias, head = initial_weights(member, space, statistics).map(lambda each: each.double().requires_grad_())
@@ -172,8 +159,8 @@ def narrow(extract):
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr(schedule, "LONGEST_READ_ONCE", 64)
-    monkeypatch.setattr("probes.bank.feed.window_bytes", lambda _: 0)
+    monkeypatch.setattr(sampler, "LONGEST_READ_ONCE", 64)
+    monkeypatch.setattr("probes.bank.loader.window_bytes", lambda _: 0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -181,7 +168,7 @@ def small_windows(monkeypatch):
 def test_the_bank_matches_a_naive_loop(mixed, small_windows, device, standardise, roles):
     plan = job(mixed, features=Features("attn", (0, 2), roles), standardise=standardise, device=device)
     corpus = Corpus(mixed, plan.features)
-    assert (corpus.last_chunk - corpus.first_chunk).max() >= Schedule(corpus).pool_chunks
+    assert (corpus.last_chunk - corpus.first_chunk).max() >= Sampler(corpus).pool_chunks
     assert_trains_as_naive(plan)
 
 
@@ -197,8 +184,8 @@ def test_probes_on_all_layers_in_turn_share_one_column(stores):
     members = [replace(mean, layer=layer) for layer in range(3)]
     with Trainer(job([stores["val"]], members, Features("attn", (0, 1, 2)))) as trainer:
         trainer.regroup()
-        [cohort] = trainer.cohorts
-        assert cohort.bank.fold(stores["val"].files.location).product.weights_KLW.shape == (1, 3, 16)
+        [optimiser] = trainer.optimisers
+        assert optimiser.bank.fold(stores["val"].files.location).product.weights_KLW.shape == (1, 3, 16)
 
 
 def test_each_probe_learns_its_own_target_from_its_own_rows(mixed):
@@ -259,7 +246,7 @@ def test_projecting_a_full_store_trains_as_the_narrow_store_does(mixed, narrow):
 
 def test_pooled_means_are_in_the_space_that_the_bank_trains_in(mixed, narrow):
     features = Features("attn+mlp", (1,), ("user",))
-    space = Space.of([mixed[1], narrow[0]], features)
+    space = FeatureSpace.of([mixed[1], narrow[0]], features)
     for store in (mixed[1], narrow[0]):
         expected = torch.stack([read_features(exchange, features, space)[0].mean(0) for exchange in store])
         np.testing.assert_allclose(space.pooled_means(store), expected, atol=1e-4)

@@ -10,7 +10,7 @@ import actcache
 import probes
 from actcache import UserError
 from probes.cli import main
-from probes.core import Probe, Target, live_model
+from probes.core import Probe, Target, identity
 from tests import made_up
 from tests.manual import REPOSITORY
 
@@ -98,9 +98,9 @@ def test_the_remedy_for_a_damaged_file_works(run, stores, tmp_path):
 
 @pytest.mark.parametrize(("model", "revision"), [(None, "c0ffee"), ("owner/first", "c0ffee"), ("owner/mirror", None)])
 def test_a_commit_is_asked_only_of_its_own_repository(monkeypatch, model, revision):
-    identity = replace(made_up.MODEL, name="owner/first", revision="c0ffee")
-    monkeypatch.setattr(live_model, "identify", lambda spec: identity)
-    assert live_model.model_of([made_up.probe(model=identity)], model, None, "cpu", False).revision == revision
+    recorded = replace(made_up.MODEL, name="owner/first", revision="c0ffee")
+    monkeypatch.setattr(identity, "identify", lambda spec: recorded)
+    assert identity.model_of([made_up.probe(model=recorded)], model, None, "cpu", False).revision == revision
 
 
 def test_info(tmp_path):

@@ -95,12 +95,12 @@ def test_fit_refuses_a_store_in_which_the_author_of_a_reply_tells_the_label(mode
     store = actcache.extract(with_replies(0.25, 0.9, each=40), model, tmp_path / "telling", reply=2, **SMALL)
     with pytest.raises(UserError, match=r"the model wrote the replies of .* --roles"):
         plan_fit(store, None, FitSettings())
-    assert plan_fit(store, None, FitSettings(roles="system,user,tool")).wanted
+    assert plan_fit(store, None, FitSettings(roles="system,user,tool")).specs
     level = store.select(np.r_[:14, 40:50, 76:80])
-    assert plan_fit(level, None, FitSettings()).wanted
+    assert plan_fit(level, None, FitSettings()).specs
 
 
 def test_benign_prompts_may_come_again_with_the_models_replies(model, tmp_path):
     supplied = actcache.extract(with_replies(1, 1, each=20), model, tmp_path / "supplied", **SMALL)
     again = actcache.extract(with_replies(0, 0, each=20)[:20], model, tmp_path / "again", reply=2, **SMALL)
-    assert plan_fit([supplied, again], None, FitSettings()).wanted
+    assert plan_fit([supplied, again], None, FitSettings()).specs

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_type_hints
 
 import numpy as np
 import pytest
@@ -17,9 +18,12 @@ from actcache import UserError
 from probes.aggregators import DEFAULT_AGGREGATORS
 from probes.bank import score_store
 from probes.cli import main
-from probes.core import OutputFolder, tensor_file
-from probes.core.deployment import probe_to_deploy
-from probes.training import FitSettings, average_seeds, validation, variants_of
+from probes.core import OutputFolder
+from probes.core.guard import probe_to_deploy
+from probes.training import FitSettings, average_seeds, trainer, variants_of
+from probes.training.cli import SWEPT
+from probes.training.config import FitOptions, FitResources
+from probes.training.plan import SETTING_TYPES
 from tests import naive, tiny
 
 QUICK = {"sites": "attn", "aggregators": "mean,sc-topk", "epochs": 2, "device": "cpu"}
@@ -32,6 +36,13 @@ def test_by_default_every_aggregator_learns_on_every_site(stores, tmp_path):
     }
     aurocs = probes.evaluate(fitted, stores["test"]).column("auroc")
     assert aurocs.min() > 0.6 and aurocs.mean() > 0.9  # chance is 0.5 ± 0.023
+
+
+def test_an_editor_sees_every_option_of_fit():
+    declared = get_type_hints(FitSettings) | get_type_hints(FitResources)
+    listed = get_type_hints(FitOptions)
+    assert {name: listed[name] for name in declared} == declared
+    assert {name.replace("-", "_") for name in SWEPT} <= set(listed) - set(declared) <= set(SETTING_TYPES)
 
 
 def test_a_sweep_trains_each_combination_and_gamma_only_once(stores, tmp_path):
@@ -48,7 +59,7 @@ def test_early_stopping_keeps_each_probes_best_epoch(stores, tmp_path, monkeypat
     options = QUICK | {"val": stores["val"], "patience": 2}
     two_epochs = probes.fit(stores["train"], tmp_path / "short", **options | {"aggregators": "mean"})
     losses = iter([3, 9, 1, 8, 2, 7, 2, 6, 5, 4])  # mean's and sc-topk's in turn, until mean stops
-    monkeypatch.setattr(validation, "ranking_loss", lambda *_: next(losses))
+    monkeypatch.setattr(trainer, "ranking_loss", lambda *_: next(losses))
     mean, top_k = probes.fit(stores["train"], tmp_path / "long", **options | {"epochs": 6})
     assert (mean.training["curves"]["val"], mean.training["best_epoch"], top_k.training["best_epoch"]) == (
         [3, 1, 2, 2],
@@ -79,7 +90,7 @@ def test_promise_5_a_finished_run_and_foreign_files_are_not_replaced(stores, tmp
 def interrupt_validation(monkeypatch, at_call):
     """Stop a fit as Ctrl-C would, when it validates a probe for the `at_call`th time. Returns the calls so far."""
     calls = []
-    ranking_loss = validation.ranking_loss
+    ranking_loss = trainer.ranking_loss
 
     def counted(*scores):
         calls.append(scores)
@@ -87,7 +98,7 @@ def interrupt_validation(monkeypatch, at_call):
             raise KeyboardInterrupt
         return ranking_loss(*scores)
 
-    monkeypatch.setattr(validation, "ranking_loss", counted)
+    monkeypatch.setattr(trainer, "ranking_loss", counted)
     return calls
 
 
@@ -153,6 +164,15 @@ def test_a_kill_while_the_new_probes_get_their_names_never_leaves_a_mixed_run(st
     assert same_weights(probes.load(tmp_path / "run"), expected) and not calls
 
 
+def test_a_probe_of_the_replaced_run_is_not_taken_for_a_new_one(stores, tmp_path):
+    [old, _] = probes.fit(stores["val"], tmp_path, **QUICK)
+    files = probe_files(tmp_path)
+    [new, _] = probes.fit(stores["val"], tmp_path, lr=0.01, overwrite=True, **QUICK)
+    (tmp_path / f"{old.name}.safetensors").write_bytes(files[f"{old.name}.safetensors"])
+    [again, _] = probes.fit(stores["val"], tmp_path, lr=0.01, **QUICK)
+    assert again.training["key"] == new.training["key"] != old.training["key"]
+
+
 def test_the_same_command_retrains_a_damaged_probe_file(stores, tmp_path):
     before = probes.fit(stores["val"], tmp_path, **QUICK)
     files = probe_files(tmp_path)
@@ -173,7 +193,7 @@ def test_promise_7_damaged_foreign_and_newer_probe_files_are_refused(run, tmp_pa
         with pytest.raises(UserError, match="not a probe file, or is damaged"):
             probes.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(tensor_file, "FORMAT_VERSION", 99)
+        patch.setattr("probes.core.probe.FORMAT_VERSION", 99)
         path.write_bytes(probe.dump())
     with pytest.raises(UserError, match="format 99"):
         probes.load(path)

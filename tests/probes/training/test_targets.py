@@ -17,11 +17,11 @@ from actcache import UserError
 from probes.bank import score_store
 from probes.cli import main
 from probes.core import Target
-from probes.core.deployment import probe_to_deploy, probes_to_deploy
+from probes.core.guard import probe_to_deploy, probes_to_deploy
 from probes.labels import category_targets, row_labels, token_labels
 from probes.labels.categories import cell_categories
 from probes.training import FitSettings, plan_fit
-from probes.training.planning import name_part
+from probes.training.plan import name_part
 from tests import tiny
 from tests.manual import REPOSITORY
 
@@ -122,7 +122,7 @@ def test_cells_are_not_read_again_for_each_category(store_with, monkeypatch):
     store = store_with(topic=[f"topic {number % 20}" for number in range(100)])
     read = []
     monkeypatch.setattr("probes.labels.categories.cell_categories", lambda cell: read.append(cell) or (cell,))
-    assert len(plan_fit(store, None, FitSettings(categories="topic", aggregators="swim")).wanted) == 20
+    assert len(plan_fit(store, None, FitSettings(categories="topic", aggregators="swim")).specs) == 20
     assert len(read) <= 4 * len(store)
 
 
@@ -131,7 +131,7 @@ def test_categories_that_cannot_be_learned_are_named_and_left_out(store_with, ca
     store = store_with(topic=topics, label=[int(topic != "benign") for topic in topics])
     with caplog.at_level("INFO"):
         plan = plan_fit(store, None, FitSettings(categories="topic", aggregators="swim"))
-    assert [each.name for each in plan.wanted] == ["swim-tea-mlp-seed0"]
+    assert [each.name for each in plan.specs] == ["swim-tea-mlp-seed0"]
     assert "No probe is trained for 'benign'" in caplog.text and "one class only for 'rare'" in caplog.text
 
 
@@ -154,12 +154,12 @@ def test_each_category_gets_its_own_probe_in_one_bank(store, tmp_path, caplog):
 
 def test_token_joins_the_defaults_only_where_tokens_have_labels(store, stores):
     def has_token(store, **settings):
-        return any(each.variant.label == "token" for each in plan_fit(store, None, FitSettings(**settings)).wanted)
+        return any(each.variant.label == "token" for each in plan_fit(store, None, FitSettings(**settings)).specs)
 
     assert has_token(store) and has_token(store, categories="spans")
     assert not has_token(stores["val"]) and not has_token(store, label_column="verdict", positive="zoo")
     flagged = store.select(np.flatnonzero(store.labels == 1))
-    assert [each.variant.label for each in plan_fit(flagged, None, FitSettings()).wanted] == ["token"]
+    assert [each.variant.label for each in plan_fit(flagged, None, FitSettings()).specs] == ["token"]
 
 
 def test_token_labels_follow_the_target(store):
@@ -248,13 +248,13 @@ def test_a_value_that_holds_a_whole_class_is_reported_as_such(stores, tmp_path):
 def test_stores_of_two_encodings_train_together_only_if_those_say_nothing_of_the_label(store, model, tmp_path):
     coarse = actcache.extract(ROWS, model, tmp_path / "coarse", encoding="int4", **SMALL)
     halves = [store.select(np.arange(80)), coarse.select(np.arange(80, 160))]
-    assert plan_fit(halves, None, FitSettings()).wanted
+    assert plan_fit(halves, None, FitSettings()).specs
 
     flagged = np.flatnonzero(store.labels == 1)
     benign = np.flatnonzero(store.labels == 0)
     with pytest.raises(UserError, match="same --encoding"):
         plan_fit([store.select(benign), coarse.select(flagged)], None, FitSettings())
-    assert plan_fit([store.select(benign), store.select(flagged)], None, FitSettings()).wanted
+    assert plan_fit([store.select(benign), store.select(flagged)], None, FitSettings()).specs
 
 
 def test_sites_and_layers_that_are_not_fitted_do_not_keep_stores_apart(store, model, tmp_path):
@@ -262,7 +262,7 @@ def test_sites_and_layers_that_are_not_fitted_do_not_keep_stores_apart(store, mo
     other = actcache.extract(flagged, model, tmp_path / "other", sites="attn,mlp", layers="0,2", device="cpu")
     benign = store.select(np.flatnonzero(store.labels == 0))
     assert other.frame_digest != store.frame_digest
-    assert plan_fit([benign, other], None, FitSettings(sites="mlp", layers="0,2")).wanted
+    assert plan_fit([benign, other], None, FitSettings(sites="mlp", layers="0,2")).specs
 
 
 def test_old_stores_train_together_only_if_their_frames_say_nothing_of_the_label(tmp_path):
@@ -270,7 +270,7 @@ def test_old_stores_train_together_only_if_their_frames_say_nothing_of_the_label
     with pytest.raises(UserError, match=r"actcache upgrade \S*negatives.zarr \S*positives.zarr"):
         plan_fit([negatives, positives], None, FitSettings())
     one = actcache.open(FIXTURES / "store.zarr")
-    assert one.frame_depends_on_rows and plan_fit(one, one, FitSettings()).wanted
+    assert one.frame_depends_on_rows and plan_fit(one, one, FitSettings()).specs
 
     mixed = []
     for old in (negatives, positives):

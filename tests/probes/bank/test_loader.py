@@ -12,14 +12,13 @@ from hypothesis import given, strategies as st
 
 from actcache import DamagedStoreError, Store, UserError, Workers
 from actcache.storage import Chunk, ChunkReader, Copies, memory, pooling
-from probes.bank import budget, schedule
-from probes.bank.budget import Budget, choose_budget
-from probes.bank.corpus import Corpus
-from probes.bank.schedule import BlockLimits, Schedule
+from probes.bank import loader, sampler
+from probes.bank.loader import Budget, choose_budget
+from probes.bank.sampler import BlockLimits, Corpus, Sampler
 from probes.training import checkpoint
-from probes.training.parallel import check_data_parallel
+from probes.training.distributed import check_data_parallel
 from probes.training.trainer import Trainer, train
-from tests.probes.bank.test_bank import ATTENTION, DEVICES, FEATURES, MEMBERS, job
+from tests.probes.bank.jobs import ATTENTION, DEVICES, FEATURES, MEMBERS, job
 
 GB = 10**9
 CPU = torch.device("cpu")
@@ -28,8 +27,8 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True, scope="module")
 def small_windows():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schedule, "LONGEST_READ_ONCE", 64)
-        patch.setattr("probes.bank.feed.window_bytes", lambda _: 0)
+        patch.setattr(sampler, "LONGEST_READ_ONCE", 64)
+        patch.setattr("probes.bank.loader.window_bytes", lambda _: 0)
         yield
 
 
@@ -88,14 +87,14 @@ def test_a_full_store_is_projected_in_one_read(stores, fetches, limits):
 
 def test_streaming_holds_one_window_however_large_the_store(stores):
     with Trainer(job([stores["train"]], memory=0)) as trainer:
-        assert len(trainer.feed._codes) == trainer.train.pool_chunks < stores["train"].manifest.total("chunks")
+        assert len(trainer.loader._codes) == trainer.train.pool_chunks < stores["train"].manifest.total("chunks")
 
 
 @given(size=st.integers(1, 50), window=st.integers(6, 12), tokens=st.integers(1, 900), seed=st.integers(0, 99))
 def test_a_pass_has_every_wanted_row_once_in_blocks_that_fit(stores, size, window, tokens, seed):
     corpus = Corpus([stores["train"], stores["val"]], FEATURES)
     wanted = np.random.default_rng(seed).random(len(corpus)) < 0.7
-    updates = Schedule(corpus).updates(size, np.random.default_rng(seed), wanted, BlockLimits(window, tokens))
+    updates = Sampler(corpus).updates(size, np.random.default_rng(seed), wanted, BlockLimits(window, tokens))
     assert sorted(row for update in updates for row in update.rows) == list(range(len(corpus)))
     for update in updates:
         assert sorted(row for block in update.blocks for row in block.rows) == sorted(update.rows[wanted[update.rows]])
@@ -106,7 +105,7 @@ def test_a_pass_has_every_wanted_row_once_in_blocks_that_fit(stores, size, windo
 
 
 def test_each_epoch_has_fresh_updates(stores):
-    plan = Schedule(Corpus([stores["train"]], FEATURES))
+    plan = Sampler(Corpus([stores["train"]], FEATURES))
     everything = np.ones(len(stores["train"]), bool)
     epochs = [plan.updates(8, np.random.default_rng(epoch), everything, BlockLimits(4, 1000)) for epoch in range(2)]
     assert not {frozenset(update.rows) for update in epochs[0]} & {frozenset(update.rows) for update in epochs[1]}
@@ -176,7 +175,7 @@ def test_free_memory_respects_a_control_groups_limit(tmp_path, monkeypatch, memb
 
 
 def test_the_default_budget_takes_the_card_and_then_a_share_of_the_host(monkeypatch):
-    monkeypatch.setattr(budget, "free_host_memory", lambda: 100 * GB)
+    monkeypatch.setattr(loader, "free_host_memory", lambda: 100 * GB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70 * GB, 80 * GB))
     card = torch.device("cuda")
     alone = choose_budget(card, None, disk_cache=0)
@@ -228,8 +227,8 @@ def interrupted(stores, tmp_path, monkeypatch):
 def test_an_interrupt_loses_no_finished_epoch_however_costly_the_checkpoint(interrupted, monkeypatch):
     monkeypatch.setattr(checkpoint, "REST", 1e12)
     writes = []
-    write = checkpoint.write_snapshot
-    monkeypatch.setattr(checkpoint, "write_snapshot", lambda *given: writes.append(write(*given)))
+    write = checkpoint.write_state
+    monkeypatch.setattr(checkpoint, "write_state", lambda *given: writes.append(write(*given)))
     plan, begun = interrupted(at=2)
     resumed = train(plan)
     assert (begun, len(writes)) == ([0, 1, 2, 2, 3], 1)
@@ -242,7 +241,7 @@ def test_training_does_not_wait_for_a_checkpoint(stores, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "REST", 0)
     last_epoch = threading.Event()
     waits = []
-    monkeypatch.setattr(checkpoint, "write_snapshot", lambda *_: waits.append(last_epoch.wait(60)))
+    monkeypatch.setattr(checkpoint, "write_state", lambda *_: waits.append(last_epoch.wait(60)))
     train_epoch = Trainer.train_epoch
 
     def signalling(trainer, epoch):

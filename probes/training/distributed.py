@@ -14,8 +14,7 @@ from torch import distributed
 
 from actcache import UserError, Workers
 from actcache.support import pick_device, progress
-from probes.training.crew import Crew
-from probes.training.job import Job, Trained
+from probes.training.job import Job, Replica, Trained
 from probes.training.trainer import train
 
 POLL_SECONDS = 0.2
@@ -48,8 +47,8 @@ def train_jobs(jobs: Sequence[Job], workers: Workers, data_parallel: bool) -> It
     if data_parallel:
         finished: Iterator = ((job, train_together(job, workers)) for job in jobs)
     else:
-        crew = Crew(workers_here=min(len(jobs), _most_workers_on_a_machine(workers)))
-        finished = workers.map(partial(train, crew=crew), jobs)
+        replica = Replica(workers_here=min(len(jobs), _most_workers_on_a_machine(workers)))
+        finished = workers.map(partial(train, replica=replica), jobs)
     return iter(progress("Fitting", len(jobs), unit="bank", items=finished))
 
 
@@ -66,7 +65,7 @@ def train_together(job: Job, workers: Workers) -> list[Trained]:
     workers_here = _most_workers_on_a_machine(workers)
     futures = []
     for index, address in enumerate(addresses):
-        task = partial(_train_in_crew, job, Crew(index, len(addresses), workers_here), meeting_point)
+        task = partial(_train_as_replica, job, Replica(index, len(addresses), workers_here), meeting_point)
         futures.append(client.submit(task, workers=[address], pure=False))
     try:
         while not all(future.status == "finished" for future in futures):
@@ -94,16 +93,16 @@ def _free_port() -> _Address:
         return _Address(*listener.getsockname()[:2])
 
 
-def _train_in_crew(job: Job, crew: Crew, meeting_point: _Address) -> list[Trained] | None:
+def _train_as_replica(job: Job, replica: Replica, meeting_point: _Address) -> list[Trained] | None:
     device = pick_device(job.device)
     _refuse_mps(device)
     # Given no socket, torch would listen on every interface.
-    listener = socket.create_server(meeting_point).detach() if crew.leads else None
+    listener = socket.create_server(meeting_point).detach() if replica.leads else None
     rendezvous = distributed.TCPStore(
         host_name=meeting_point.host,
         port=meeting_point.port,
-        world_size=crew.size,
-        is_master=crew.leads,
+        world_size=replica.size,
+        is_master=replica.leads,
         timeout=MEETING_TIMEOUT,
         master_listen_fd=listener,
     )
@@ -113,9 +112,9 @@ def _train_in_crew(job: Job, crew: Crew, meeting_point: _Address) -> list[Traine
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, socket.if_indextoname(1))
     backend = "nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, store=rendezvous, rank=crew.index, world_size=crew.size)
+    distributed.init_process_group(backend, store=rendezvous, rank=replica.index, world_size=replica.size)
     try:
-        trained = train(job, crew)
+        trained = train(job, replica)
     finally:
         distributed.destroy_process_group()
-    return trained if crew.leads else None
+    return trained if replica.leads else None

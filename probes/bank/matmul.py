@@ -5,14 +5,17 @@ Shapes: K columns, L planes, W values of a plane, T tokens. G is L where the pla
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from functools import cache, cached_property
+from importlib.util import find_spec
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from actcache.encodings import Encoding
-from probes.bank.feed import Tile
+from actcache.support import cpu_supports, log
+from probes.bank.loader import Tile
 
 PIECE_TOKENS = 4096
 # Values in a temporary tensor: few enough for a CPU's cache, and on a GPU enough to be worth the launches.
@@ -20,7 +23,7 @@ PIECE_VALUES = {"cpu": 1 << 22, "cuda": 1 << 26, "mps": 1 << 24}
 DENORMAL = 1e-30  # the tails of a softmax are smaller, and a CPU multiplies those a hundred times more slowly
 
 
-class Piece(NamedTuple):
+class Subtile(NamedTuple):
     planes: slice
     tokens: slice
     tile: Tile
@@ -56,19 +59,19 @@ class Product:
             own_GKT = gradients_GKT[self._groups(piece), :, piece.tokens]
             total_KLW[:, piece.planes].add_(self.backward_piece(piece, own_GKT))
 
-    def pieces(self, tile: Tile) -> Iterator[Piece]:
+    def pieces(self, tile: Tile) -> Iterator[Subtile]:
         for first in range(0, len(tile.rows_T), PIECE_TOKENS):
             tokens = slice(first, first + PIECE_TOKENS)
             taken = tile.take(tokens)
             for planes in _plane_slices(taken, self.values_of_a_token()):
-                yield Piece(planes, tokens, taken.of_planes(planes))
+                yield Subtile(planes, tokens, taken.of_planes(planes))
 
     def values_of_a_token(self) -> int:
         """In one plane of the largest tensor that a piece makes."""
         columns, _, width = self.weights_KLW.shape
         return max(columns, width)
 
-    def forward_piece(self, piece: Piece) -> Tensor:
+    def forward_piece(self, piece: Subtile) -> Tensor:
         """[G, K, T]."""
         values_LTW = self.encoding.unpack(piece.tile.codes()).float()
         # With tokens as rows, BLAS is up to 1.7 times as fast.
@@ -76,7 +79,7 @@ class Product:
         logits_LTK *= piece.tile.scales_LT[..., None]
         return self.summed(logits_LTK).transpose(1, 2)
 
-    def backward_piece(self, piece: Piece, gradients_GKT: Tensor) -> Tensor:
+    def backward_piece(self, piece: Subtile, gradients_GKT: Tensor) -> Tensor:
         """[K, L, W]."""
         values_LTW = self.encoding.unpack(piece.tile.codes()).float()
         scaled_LKT = functional.hardshrink(gradients_GKT, DENORMAL) * piece.tile.scales_LT[:, None]
@@ -86,7 +89,7 @@ class Product:
         """From L to G along the first axis."""
         return of_planes if self.by_plane or len(of_planes) == 1 else of_planes.sum(0, keepdim=True)
 
-    def _groups(self, piece: Piece) -> slice:
+    def _groups(self, piece: Subtile) -> slice:
         return piece.planes if self.by_plane else slice(None)
 
 
@@ -110,7 +113,7 @@ class IntegerProduct(Product):
         self._unit_GK1 = largest_LK1.clamp(min=1e-25) / LARGEST
         self._digits_LDW = _digits(weights_LKW / self._unit_GK1)
 
-    def forward_piece(self, piece: Piece) -> Tensor:
+    def forward_piece(self, piece: Subtile) -> Tensor:
         tile = _padded(piece.tile)
         codes = (codes_TW.T for codes_TW in self._planes(tile))
         sums_LDT = _multiply(self._digits_LDW[piece.planes], codes, len(tile.rows_T)).float()
@@ -118,7 +121,7 @@ class IntegerProduct(Product):
         sums_GDT = self.summed(sums_LDT)[..., : len(piece.tile.rows_T)]
         return _from_digits(sums_GDT).mul_(self._unit_GK1[self._groups(piece)])
 
-    def backward_piece(self, piece: Piece, gradients_GKT: Tensor) -> Tensor:
+    def backward_piece(self, piece: Subtile, gradients_GKT: Tensor) -> Tensor:
         tile = _padded(piece.tile)
         padding = (0, len(tile.rows_T) - gradients_GKT.shape[2])
         gradients_GKT = functional.pad(functional.hardshrink(gradients_GKT, DENORMAL), padding)
@@ -168,3 +171,54 @@ def _digits(numbers_LKN: Tensor) -> Tensor:
 def _from_digits(sums_LDN: Tensor) -> Tensor:
     high_LKN, low_LKN = sums_LDN.chunk(2, 1)
     return low_LKN.add(high_LKN, alpha=256)
+
+
+class KernelProduct(Product):
+    """Triton's kernels, or the plain product once they have failed.
+
+    Triton compiles on first use, and needs a C compiler and Python's headers that many machines lack.
+    """
+
+    has_failed: ClassVar[bool] = False
+
+    def forward(self, tile: Tile) -> Tensor:
+        if not self.has_failed:
+            try:
+                return self._kernels.forward(tile)
+            except Exception as error:  # Triton passes on whatever its compilers raise
+                self._give_up(error)
+        return super().forward(tile)
+
+    def backward(self, tile: Tile, gradients_GKT: Tensor, total_KLW: Tensor) -> None:
+        if not self.has_failed:
+            try:
+                return self._kernels.backward(tile, gradients_GKT, total_KLW)
+            except Exception as error:
+                self._give_up(error)
+        return super().backward(tile, gradients_GKT, total_KLW)
+
+    @cached_property
+    def _kernels(self) -> Any:
+        from probes.bank.kernels import FusedProduct
+
+        return FusedProduct(self.weights_KLW, self.encoding, self.by_plane)
+
+    @staticmethod
+    def _give_up(error: Exception) -> None:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise error
+        KernelProduct.has_failed = True
+        reason = str(error).strip().partition("\n")[0]
+        log.warning(
+            f"Triton cannot compile its kernels here ({reason}), so the slower plain product is used. "
+            "Installing a C compiler and Python's headers usually mends that."
+        )
+
+
+@cache
+def fastest_product(encoding: Encoding, device: torch.device) -> type[Product]:
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) and find_spec("triton"):
+        return KernelProduct
+    if device.type == "cpu" and encoding.dtype == torch.int8 and cpu_supports("avx512_vnni"):
+        return IntegerProduct
+    return Product

@@ -6,7 +6,7 @@ import click
 
 import probes
 from actcache.support import combined, options_of, overwrite_option, worker_options
-from probes.training.settings import FitResources, FitSettings, read_pairs
+from probes.training.config import FitResources, FitSettings, read_pairs
 
 SWEPT = {
     "lr": "AdamW's rate.",

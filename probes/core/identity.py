@@ -1,10 +1,12 @@
-"""Recognising a probe's model by what it does on a short fixed input. Shapes: T tokens, L layers, H hidden, C columns.
+"""Finding a probe's model, and recognising it by what it does on a short fixed input.
 
-Unlike a digest of the weights, this works on a model in any dtype or quantised format, and inside any engine.
+Unlike a digest of the weights, that works on a model in any dtype or quantised format, and inside any engine.
+Shapes: T tokens, L layers, H hidden, C columns.
 """
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -13,6 +15,9 @@ import torch
 from torch import Tensor
 
 from actcache import UserError
+from actcache.model import identify
+from actcache.settings import ModelSpec
+from probes.core.features import check_model
 from probes.core.probe import Probe
 
 if TYPE_CHECKING:
@@ -20,6 +25,31 @@ if TYPE_CHECKING:
 
 # On SmolLM2-135M, bfloat16 is off by 3% and FP8 by up to 9%; 4-bit weights and the untuned base by over 20%.
 TOLERANCE = 0.15
+
+
+def model_of(
+    probes: Sequence[Probe],
+    model: str | os.PathLike | None,
+    adapter: str | os.PathLike | None,
+    device: str,
+    trust: bool,
+) -> ModelSpec:
+    """The probes' own model and adapter, unless the user says where they are. An empty `adapter` means none."""
+    recorded = probes[0].model
+    name = recorded.name if model is None else os.fspath(model)
+    if adapter is None:
+        adapter = probes[0].adapter_name or ""
+    spec = ModelSpec(
+        name=name,
+        revision=recorded.revision if name == recorded.name else None,  # a commit means nothing in another repository
+        adapter=os.fspath(adapter) or None,
+        device=device,
+        trust_remote_code=trust,
+    )
+    found = identify(spec)
+    for probe in probes:
+        check_model(probe.model, found, f"The probe {probe.name}")
+    return spec
 
 
 def logits_on(probe: Probe, reference: Reference, layers: Sequence[int]) -> Tensor:

@@ -13,20 +13,17 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from probes.bank.bank import Bank, Entry
-from probes.bank.batches import Batches
-from probes.bank.conversion import Conversion, Scaling
-from probes.bank.feed import Feed, Loaded, to_device
-from probes.bank.gradient import Gradient
-from probes.bank.objective import UNKNOWN, BlockLoss, Labels
-from probes.bank.space import Space
+from actcache.storage import UNLABELLED
+from probes.bank.bank import Bank, BankProbe, Batches
+from probes.bank.gradient import BlockLoss, Gradient, Labels
+from probes.bank.loader import LoadedBlock, Loader, to_device
+from probes.bank.space import Conversion, FeatureSpace, Scaling
 from probes.bank.weights import Weights
-from probes.training.crew import Crew
-from probes.training.job import Member
-from probes.training.recipes import Recipe
+from probes.training.config import Recipe
+from probes.training.job import Member, Replica
 
 
-def initial_weights(member: Member, space: Space, statistics: Scaling) -> Weights:
+def initial_weights(member: Member, space: FeatureSpace, statistics: Scaling) -> Weights:
     """Drawn from the member's seed alone, with logits of the same small spread whether or not `space` is scaled."""
     aggregator = member.aggregator
     planes = space.planes_of(member.layer)
@@ -86,12 +83,12 @@ class Learner:
             self.best_scores = val_scores.clone()
 
 
-class _Setting(NamedTuple):
+class _ParamGroup(NamedTuple):
     lr: float
     weight_decay: float
 
 
-class _Share(NamedTuple):
+class _AdamTensors(NamedTuple):
     """Views of the same part of the four tensors that AdamW works on."""
 
     weights: Tensor
@@ -100,66 +97,70 @@ class _Share(NamedTuple):
     second_moments: Tensor
 
 
-class Cohort:
+class BankOptimiser:
     """Learners whose tensors are views of one bank's. Either all read all layers, or each reads one."""
 
     def __init__(
         self,
         learners: Sequence[Learner],
         labels: Labels,
-        space: Space,
-        feed: Feed,
+        space: FeatureSpace,
+        loader: Loader,
         conversions: Mapping[str, Conversion],
     ) -> None:
         # Neighbours with one aggregator share its calls, and the sparse ones share a search for their tokens.
         self.learners = sorted(learners, key=lambda each: (each.member.aggregator.sparse, repr(each.member.aggregator)))
-        entries = [Entry(each.member.aggregator, each.weights, each.member.layer) for each in self.learners]
-        self.bank = Bank(entries, space, feed, conversions)
+        entries = [BankProbe(each.member.aggregator, each.weights, each.member.layer) for each in self.learners]
+        self.bank = Bank(entries, space, loader, conversions)
         self._labels = labels
         self._questions_P = np.array([labels.numbers[learner.member.question] for learner in self.learners])
-        self._losses_P = torch.zeros(len(entries), device=feed.device)
+        self._losses_P = torch.zeros(len(entries), device=loader.device)
         self._gradient = self.bank.weights.map(torch.zeros_like)
-        first_moments = Weights.joined([learner.first_moments for learner in self.learners], feed.device)
-        second_moments = Weights.joined([learner.second_moments for learner in self.learners], feed.device)
+        first_moments = Weights.joined([learner.first_moments for learner in self.learners], loader.device)
+        second_moments = Weights.joined([learner.second_moments for learner in self.learners], loader.device)
         for learner, extent in zip(self.learners, self.bank.extents(range(len(entries))), strict=True):
             learner.weights = extent.of(self.bank.weights)
             learner.first_moments = extent.of(first_moments)
             learner.second_moments = extent.of(second_moments)
 
-        self._shares: dict[_Setting, list[_Share]] = defaultdict(list)
+        self._shares: dict[_ParamGroup, list[_AdamTensors]] = defaultdict(list)
         for extent in self.bank.extents([learner.member.rates for learner in self.learners]):
             rates = self.learners[extent.probes.start].member.rates
-            settings = [_Setting(rates.lr, rates.weight_decay), _Setting(rates.bias_lr, 0), _Setting(rates.head_lr, 0)]
+            settings = [
+                _ParamGroup(rates.lr, rates.weight_decay),
+                _ParamGroup(rates.bias_lr, 0),
+                _ParamGroup(rates.head_lr, 0),
+            ]
             views = [extent.of(whole) for whole in (self.bank.weights, self._gradient, first_moments, second_moments)]
-            for setting, share in zip(settings, map(_Share, *views), strict=True):
+            for setting, share in zip(settings, map(_AdamTensors, *views), strict=True):
                 if share.weights.numel():
                     self._shares[setting].append(share)
 
     def gradient_of(self, rows: np.ndarray) -> Gradient:
         """An empty gradient of each probe's mean loss over those of these rows that have a label for it."""
-        return Gradient(self.bank, factors_P=to_device(self._reciprocal_counts(rows), self.bank.feed.device))
+        return Gradient(self.bank, factors_P=to_device(self._reciprocal_counts(rows), self.bank.loader.device))
 
-    def add_block(self, gradient: Gradient, loaded: Loaded, batches: Batches) -> None:
+    def add_block(self, gradient: Gradient, loaded: LoadedBlock, batches: Batches) -> None:
         self._losses_P += gradient.add(loaded, BlockLoss(self.bank, self._labels, self._questions_P, loaded, batches))
 
-    def take_mean_losses(self, crew: Crew) -> list[float]:
+    def take_mean_losses(self, replica: Replica) -> list[float]:
         """Each probe's training loss in the epoch that has just ended."""
-        crew.add_up(self._losses_P)
+        replica.add_up(self._losses_P)
         means_P = self._losses_P.cpu().numpy() * self._reciprocal_counts(slice(None))
         self._losses_P = torch.zeros_like(self._losses_P)
         return means_P.tolist()
 
     def _reciprocal_counts(self, rows: np.ndarray | slice) -> np.ndarray:
-        counts_Q = (self._labels.rows_QE[:, rows] != UNKNOWN).sum(1)
+        counts_Q = (self._labels.rows_QE[:, rows] != UNLABELLED).sum(1)
         return (1 / np.maximum(counts_Q, 1))[self._questions_P].astype(np.float32)
 
-    def step(self, gradient: Gradient, crew: Crew, steps_done: int) -> None:
+    def step(self, gradient: Gradient, replica: Replica, steps_done: int) -> None:
         """One AdamW step, in one fused call for all tensors with the same setting."""
         gradient.write_to(self._gradient)
         for tensor in self._gradient:
-            crew.add_up(tensor)
+            replica.add_up(tensor)
         for setting, shares in self._shares.items():
-            counts = torch.full((len(shares),), float(steps_done), device=self.bank.feed.device)
+            counts = torch.full((len(shares),), float(steps_done), device=self.bank.loader.device)
             adamw(
                 params=[share.weights for share in shares],
                 grads=[share.gradient for share in shares],

@@ -1,9 +1,10 @@
-"""What a user chooses about a fit, declared once for the command, the function and the study file."""
+"""What a user chooses about a fit, declared once for the command, the function and the study file, and the recipes."""
 
+import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import click
 
@@ -12,9 +13,18 @@ from actcache.settings import ROLES, Layers, Names, check_choice, check_positive
 from actcache.support import setting
 from probes.labels import LabelSettings
 
+if TYPE_CHECKING:  # `--help` must not wait for torch
+    from probes.aggregators import Aggregator
+
 RECIPES = ("default", "paper")
 
+Swept = float | Sequence[float] | str  # one value, or several as a list or with commas
+
 _SIZE = re.compile(r"0|\d+(\.\d+)? ?[kmgt]i?b?", re.IGNORECASE)
+
+REFERENCE_FEATURES = 17_280  # where the default rates were tuned
+PAPER_LR = 5e-5
+WEIGHT_DECAY = 0.01
 
 
 def read_pairs(_context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, list[str]]:
@@ -97,7 +107,89 @@ class FitResources:
         _check_size("--disk-cache", self.disk_cache)
 
 
+class FitOptions(TypedDict, total=False):
+    """The keywords of `fit`: the fields of `FitSettings` and `FitResources`, and the settings that are often swept."""
+
+    label_column: str | None
+    positive: str | int | Sequence[str | int]
+    categories: str | None
+    aggregators: Names | None
+    sites: Names | None
+    layers: Layers
+    rank: int | None
+    roles: Names
+    where: Mapping[str, Any] | None
+    limit: int | None
+    hold_out: str | None
+    seeds: int
+    recipe: str
+    epochs: int | None
+    batch_size: int | None
+    patience: int | None
+    shuffle_seed: int
+    settings: Mapping[str, Any]
+
+    device: str
+    memory: str | int
+    disk_cache: str | int
+    data_parallel: bool
+
+    lr: Swept
+    weight_decay: Swept
+    window: Swept
+    k: Swept
+    segvar: str | Sequence[str]
+    segvar_weight: Swept
+    tau_s: Swept
+    tau: Swept
+    gamma: Swept
+
+
 def _check_size(option: str, size: str | int) -> None:
     is_bytes = isinstance(size, int) and size > 0
     if not is_bytes and not _SIZE.fullmatch(str(size)):
         raise UserError(f"Cannot read {option} {size}. Write a size with its unit, such as 500MB or 40GB, or 0.")
+
+
+@dataclass(frozen=True)
+class Rates:
+    """One probe's AdamW."""
+
+    lr: float  # of the weights on the features
+    bias_lr: float  # of the columns' biases
+    head_lr: float  # of any other weights
+    weight_decay: float  # on the weights on the features
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the probes that share passes over the data have in common."""
+
+    name: str
+    standardise: bool
+    epochs: int
+    batch_size: int  # exchanges in a step
+    patience: int  # epochs without a better validation loss before a probe stops
+    shuffle_seed: int = 0
+
+    @staticmethod
+    def named(name: str, exchanges: int, **chosen: int | None) -> "Recipe":
+        """The recipe `paper` or `default` for this many training exchanges, with the fields that the user chose."""
+        if name == "paper":
+            recipe = Recipe(name, standardise=False, epochs=10, batch_size=128, patience=3)
+        else:
+            # With 128 exchanges a step, a small dataset would get only a step or two an epoch.
+            batch_size = min(128, max(8, exchanges // 12))
+            recipe = Recipe(name, standardise=True, epochs=16, batch_size=batch_size, patience=5)
+        given = {field: value for field, value in chosen.items() if value is not None}
+        return replace(recipe, **given)  # type: ignore[arg-type]
+
+    def rates(self, aggregator: "Aggregator", features: int, chosen: Mapping[str, float]) -> Rates:
+        """The rates for a probe on this many features, with those that the user chose in place of the recipe's."""
+        if self.name == "paper":
+            lr = chosen.get("lr", PAPER_LR)
+            rates = Rates(lr=lr, bias_lr=lr, head_lr=lr, weight_decay=WEIGHT_DECAY)
+        else:
+            lr = aggregator.tuned_lr * math.sqrt(REFERENCE_FEATURES / features)
+            rates = Rates(lr=lr, bias_lr=aggregator.tuned_bias_lr, head_lr=1e-3, weight_decay=WEIGHT_DECAY)
+        return replace(rates, **chosen)

@@ -1,9 +1,10 @@
-"""Making the probes of a plan: in banks that share passes over the data, or in closed form."""
+"""`probes fit`: from stores and settings to a folder of probes, made in banks that share passes or in closed form."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, fields
 from functools import cache, partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -12,16 +13,85 @@ from torch import Tensor
 
 import actcache
 from actcache import Store, Workers
-from actcache.storage import UNLABELLED
-from actcache.support import digest, pick_device
-from probes.core import Features, OutputFolder, Probe, with_reference
+from actcache.settings import check_choice
+from actcache.storage import UNLABELLED, Stores, open_all
+from actcache.support import digest, log, pick_device
+from actcache.workers import using
+from probes.core import Features, OutputFolder, Probe, csv_bytes, with_reference
 from probes.labels import Seen, joined, joined_labels
 from probes.results.metrics import ranking_loss
 from probes.training.baselines import check_room, fit_baselines
+from probes.training.config import FitOptions, FitResources, FitSettings
+from probes.training.distributed import check_data_parallel, train_jobs
 from probes.training.job import Job, Member, Trained
-from probes.training.parallel import check_data_parallel, train_jobs
-from probes.training.planning import FitPlan, Wanted
-from probes.training.settings import FitResources
+from probes.training.plan import SETTING_TYPES, FitPlan, ProbeSpec, plan_fit
+from probes.training.run_folder import RunFolder
+from probes.training.transfer import TRANSFER_FILE, transfer_rows
+
+_FIT_NAMES = [field.name for field in fields(FitSettings)]
+_RESOURCE_NAMES = [field.name for field in fields(FitResources)]
+
+
+def fit(
+    stores: Stores,
+    out: str | os.PathLike,
+    *,
+    val: Stores | None = None,
+    workers: Workers | int | None = None,
+    overwrite: bool = False,
+    **options: Unpack[FitOptions],
+) -> list[Probe]:
+    """Train every aggregator on every site, write the probes to the folder `out`, and return them.
+
+    Called again, it resumes from the last epoch, retrains a damaged probe, or does nothing.
+
+    Args:
+        stores: One store or several, as paths, URLs or open stores.
+        out: The folder for the probes.
+        val: The stores for early stopping and for choosing a probe. Without any, a fifth of the rows is held out.
+        workers: How many local workers to start, or running `Workers`.
+        overwrite: Replace a different run in `out`.
+        **options: The options of `probes fit`, with underscores for hyphens. Any setting of an aggregator or of
+            AdamW is a keyword too, such as `k=8` or `lr=1e-4`, and a list of values for it makes a sweep.
+    """
+    settings, resources = _read_options(options)
+    stores = open_all(stores)
+    val = open_all(val) if val else []
+    plan = plan_fit(stores, val, settings)
+    request = digest([store.activations_digest for store in stores + val], repr(settings))
+    run = RunFolder(out, plan, request, other_files=[] if settings.hold_out is None else [TRANSFER_FILE])
+
+    with using(workers) as pool:
+        check_resources(resources, pool)
+        with run.folder.lock():
+            run.start(overwrite)
+            missing = run.missing()
+            if missing:
+                log.info(f"Fitting {len(missing)} probes on {joined(plan.train, 'length').sum():,} tokens.")
+            elif run.is_finished:
+                log.info(f"{out} is already finished.")
+            for made in make_probes(plan, missing, run.folder, resources, pool):
+                run.save(made)
+            run.put_in_place()
+            probes = run.read()
+            has_transfer = run.is_finished and (run.folder.path / TRANSFER_FILE).exists()
+            if settings.hold_out is not None and not has_transfer:
+                rows = transfer_rows(probes, plan, settings.hold_out, resources.device, pool)
+                run.folder.write({TRANSFER_FILE: csv_bytes(rows)})
+            run.finish()
+    return [probe for probe in probes if probe.target.left_out is None]
+
+
+def _read_options(options: Mapping[str, Any]) -> tuple[FitSettings, FitResources]:
+    """Sort the keyword arguments by where they belong. None stands for the default."""
+    for name in options:
+        check_choice("setting", name, [*_FIT_NAMES, *_RESOURCE_NAMES, *SETTING_TYPES])
+    given = {name: value for name, value in options.items() if value is not None}
+    own = {name: value for name, value in given.items() if name in _FIT_NAMES}
+    swept = {name: value for name, value in given.items() if name in SETTING_TYPES}
+    own["settings"] = {**own.get("settings", {}), **swept}
+    resources = {name: value for name, value in given.items() if name in _RESOURCE_NAMES}
+    return FitSettings(**own), FitResources(**resources)
 
 
 def check_resources(resources: FitResources, workers: Workers) -> None:
@@ -33,14 +103,14 @@ def check_resources(resources: FitResources, workers: Workers) -> None:
 
 
 def make_probes(
-    plan: FitPlan, wanted: Sequence[Wanted], folder: OutputFolder, resources: FitResources, workers: Workers
+    plan: FitPlan, specs: Sequence[ProbeSpec], folder: OutputFolder, resources: FitResources, workers: Workers
 ) -> Iterator[list[Probe]]:
     """The probes of each bank as it finishes. They may come from any plans with the same `facts` as this one.
 
     Checkpoints are claimed in `folder`, so the same call resumes. Saving the probes is up to the caller.
     """
-    closed = _by_features(plan, [each for each in wanted if each.variant.aggregator.closed_form])
-    banks = _by_features(plan, [each for each in wanted if not each.variant.aggregator.closed_form])
+    closed = _by_features(plan, [spec for spec in specs if spec.variant.aggregator.closed_form])
+    banks = _by_features(plan, [spec for spec in specs if not spec.variant.aggregator.closed_form])
     for features in closed:
         check_room(plan, features)
 
@@ -69,23 +139,23 @@ def make_probes(
             probes = []
             for member, trained in zip(job.members, results, strict=True):
                 details = {"rates": asdict(member.rates)}
-                probes += [maker.probe(each, trained, details) for each in banks[job.features][member]]
+                probes += [maker.probe(spec, trained, details) for spec in banks[job.features][member]]
             yield probes
     for features, members in closed.items():
         baselines = fit_baselines(plan, features, list(members), resources.device)
         yield [
-            maker.probe(each, baseline.trained, baseline.details)
+            maker.probe(spec, baseline.trained, baseline.details)
             for member, baseline in baselines.items()
-            for each in members[member]
+            for spec in members[member]
         ]
 
 
-def _by_features(plan: FitPlan, wanted: Sequence[Wanted]) -> dict[Features, dict[Member, list[Wanted]]]:
+def _by_features(plan: FitPlan, specs: Sequence[ProbeSpec]) -> dict[Features, dict[Member, list[ProbeSpec]]]:
     """The members of each bank. Probes that differ only in how they score are one member."""
-    banks: dict[Features, dict[Member, list[Wanted]]] = {}
-    for each in wanted:
-        members = banks.setdefault(each.features, {})
-        members.setdefault(plan.member(each), []).append(each)
+    banks: dict[Features, dict[Member, list[ProbeSpec]]] = {}
+    for spec in specs:
+        members = banks.setdefault(spec.features, {})
+        members.setdefault(plan.member(spec), []).append(spec)
     return banks
 
 
@@ -113,18 +183,18 @@ class _ProbeMaker:
         with_references = [store for store in plan.train + plan.val if store.reference is not None]
         self.reference_store = with_references[0] if with_references else plan.train[0]
 
-    def probe(self, wanted: Wanted, trained: Trained, details: dict[str, Any]) -> Probe:
+    def probe(self, spec: ProbeSpec, trained: Trained, details: dict[str, Any]) -> Probe:
         first = self.plan.train[0]
-        labels = self.val_labels(wanted.target)
+        labels = self.val_labels(spec.target)
         scores = np.asarray(trained.val_scores, np.float32)[labels != UNLABELLED]
         labels = labels[labels != UNLABELLED]
         probe = Probe(
-            name=wanted.name,
-            variant=wanted.variant.label,
-            seed=wanted.seed,
-            aggregator=wanted.variant.aggregator,
-            features=wanted.own_features,
-            target=wanted.target,
+            name=spec.name,
+            variant=spec.variant.label,
+            seed=spec.seed,
+            aggregator=spec.variant.aggregator,
+            features=spec.own_features,
+            target=spec.target,
             rank=self.plan.rank,
             model=first.model,
             signature=first.manifest.signature,
@@ -139,13 +209,13 @@ class _ProbeMaker:
             seen_groups=self.seen_groups,
             validation_scores=torch.from_numpy(scores),
             validation_labels=torch.from_numpy(labels),
-            training=self._record(wanted, trained, scores, labels) | details,
+            training=self._record(spec, trained, scores, labels) | details,
         )
         return with_reference(probe, self.reference_store.reference, self.reference_store.layers)
 
-    def _record(self, wanted: Wanted, trained: Trained, scores: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    def _record(self, spec: ProbeSpec, trained: Trained, scores: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         record = {
-            "key": self.plan.key(wanted),
+            "key": self.plan.key(spec),
             "recipe": asdict(self.plan.recipe),
             "train": [{"store": store.name, "rows": len(store)} for store in self.plan.train],
             "val": [{"store": store.name, "rows": len(store)} for store in self.plan.val],
