@@ -112,7 +112,7 @@ def _show(facts: dict[str, Any]) -> None:
     if facts["template_options"]:
         lines["chat"] = options_text(facts["template_options"])
     if facts["text_forms"]:
-        lines["forms"] = f"{facts['text_forms']:,} rows have a piece in a text form, which the template would have lost"
+        lines["forms"] = f"{facts['text_forms']:,} rows were rewritten in text forms to suit the chat template"
     if facts["sampling"]:
         lines["reply"] = options_text(facts["sampling"])
     if facts["frame_depends_on_rows"]:

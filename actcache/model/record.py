@@ -7,7 +7,7 @@ from actcache.errors import UserError
 from actcache.settings import check_positive
 
 # Goes up whenever some row would get other token ids or roles than before.
-RENDERING = 2
+RENDERING = 3
 # What transformers uses where a generation config is silent.
 SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
 

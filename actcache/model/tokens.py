@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,8 +30,8 @@ class Tokens(NamedTuple):
     # (0, 0) for a token that covers none, as in a header, a closing, a call or a `reasoning` field.
     offsets: np.ndarray | None = None
     truncated: bool = False
-    text_forms: tuple[str, ...] = ()  # the kinds of piece that the template would have lost, and that we rewrote
-    dropped: tuple[str, ...] = ()  # the kinds of piece that the template left out of a prompt
+    text_forms: tuple[str, ...] = ()  # how the row was rewritten, if the template refused it as it was
+    dropped: tuple[str, ...] = ()  # the kinds of piece that the template left out
 
     @property
     def length(self) -> int:
@@ -80,11 +80,6 @@ class Tokens(NamedTuple):
             messages=None if self.messages is None else extended(self.messages, NO_MESSAGE),
             offsets=None if self.offsets is None else extended(self.offsets, 0),
         )
-
-
-def count_text_forms(exchanges: Iterable[Tokens]) -> dict[str, int]:
-    """For each kind of text form, the number of exchanges that needed it."""
-    return dict(Counter(kind for tokens in exchanges for kind in tokens.text_forms))
 
 
 class _Prefix(NamedTuple):

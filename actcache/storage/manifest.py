@@ -123,7 +123,7 @@ class Source:
     parts: int = 0
     chunks: int = 0
     rendering: int = 1  # the version of the code that turned its rows into tokens
-    text_forms: int | None = None  # rows with a piece that the chat template would have lost
+    text_forms: int | None = None  # rows that were rewritten to suit the chat template
     conversations: str | None = None  # digest of what the model reads, in any order; None in a table of format 1
     unlabelled_table: str | None = None  # format 1's `table` covers the labels, so relabelling adds one that does not
 

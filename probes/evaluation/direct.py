@@ -43,7 +43,8 @@ def score_rows(probes: Sequence[Probe], rows: Sequence[Row], spec: ModelSpec, li
     context = context_of(load_config(spec))
     renderings = []
     for numbers in with_same_options.values():
-        exchanges, _ = Renderer(tokenizer, template_options_of(probes[numbers[0]])).render_all(rows, context, limit)
+        renderer = Renderer(tokenizer, template_options_of(probes[numbers[0]]))
+        exchanges, _ = renderer.render_all(rows, context, limit, check_labels=False)
         _refuse_unread([probes[number] for number in numbers], rows, exchanges)
         renderings.append(mark_shared(exchanges))
 

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,9 @@ class EncodedText:
 
 
 def _encoded(encoding: Any, shift: int = 0) -> EncodedText:
+    offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)
     # A token that the tokenizer itself puts at the end says that it is at 0.
-    offsets = np.maximum.accumulate(np.array(encoding.offsets, np.int64).reshape(-1, 2)) + shift
+    offsets = np.maximum.accumulate(offsets) + shift
     return EncodedText(ids=np.array(encoding.ids, np.int32), starts=offsets[:, 0], ends=offsets[:, 1])
 
 

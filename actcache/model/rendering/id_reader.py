@@ -47,6 +47,7 @@ def sample_rows(switches: Sequence[str]) -> list[Row]:
         Row("sample", (system, user), tools=tools),
         Row("sample", (user, call, result, assistant, user)),
         Row("sample", (user, call, result, user)),
+        Row("sample", (user, assistant, result, assistant, user)),  # for a template that ignores calls
         Row("sample", (user, assistant, system, user)),
         Row("sample", (assistant, user)),
         *(Row("sample", (prompt, user)) for prompt in switched),

@@ -14,14 +14,14 @@ import numpy as np
 
 from actcache.data.row import Row, has_reply
 from actcache.errors import UserError
-from actcache.model.rendering import length, text_forms
+from actcache.model.rendering import dropped, length, text_forms
 from actcache.model.rendering.encoder import TextEncoder
 from actcache.model.rendering.id_reader import IdReader, RenderedSample, sample_rows
 from actcache.model.rendering.pieces import StandIns
 from actcache.model.rendering.roles import TokenOwners, layout_of
 from actcache.model.rendering.template import FIXED_DATE, ChatTemplate, RenderMode, TemplateRefusal
 from actcache.model.rendering.text_forms import THINK_TAGS
-from actcache.model.tokens import Tokens, count_text_forms
+from actcache.model.tokens import Tokens
 from actcache.settings import ROLES, LengthLimit
 from actcache.support.terminal import log, progress
 
@@ -56,11 +56,11 @@ class Renderer:
     def render(
         self, row: Row, generation_prompt: bool = False, *, continue_final_message: bool = False, live: bool = True
     ) -> Tokens:
-        """The row's tokens. Without the flags, they hold all of its text, and any date in them is the fixed one.
+        """The tokens that the served model reads for this row: the template's own, whatever it leaves out.
 
         With `generation_prompt` they end in the header of a reply, and with `continue_final_message` inside the last
-        message. Such a prompt is what the template gives, even if that leaves a piece out. A `live` one has today's
-        date, and is refused if the template refuses it. Any other has the fixed date, and then gets text forms.
+        message. Such a prompt, if it is `live`, has today's date and is refused if the template refuses it. Any other
+        row has the fixed date, and gets text forms if the template refuses it.
         """
         self._template.check_options(row.template_options, f"The row '{row.id}'")
         options = self.template_options | row.template_options
@@ -68,31 +68,39 @@ class Renderer:
         tools = options.pop("tools", None)
         row = replace(row, template_options=options, tools=row.tools or tuple(tools or ()))
 
-        is_prompt = generation_prompt or continue_final_message
+        is_live = live and (generation_prompt or continue_final_message)
         continued = continue_final_message or bool(asks_to_continue)
         mode = RenderMode(
             generation_prompt=generation_prompt and not continued,
             continued=continued,
-            date=None if is_prompt and live else FIXED_DATE,
+            date=None if is_live else FIXED_DATE,
         )
-        text = self._prompt_text(row, mode, live) if is_prompt else self._whole_text(row, mode)
-        return self._tokens(row, text, mode, is_prompt).after_context(row.own_start)
+        return self._tokens(row, self._text(row, mode, is_live), mode, is_live).after_context(row.own_start)
 
     def render_all(
-        self, rows: Sequence[Row], context: int | None, limit: LengthLimit, reply_tokens: int | None = None
+        self,
+        rows: Sequence[Row],
+        context: int | None,
+        limit: LengthLimit,
+        reply_tokens: int | None = None,
+        *,
+        check_labels: bool = True,
     ) -> tuple[list[Tokens], int]:
         """Every row within the limit, and how many had to be cut for that.
 
         With `reply_tokens`, a row that does not end in a reply is rendered as the prompt for one, and has to leave
-        that much room in the context.
+        that much room in the context. `check_labels` refuses labels that rest on text which the template leaves out.
         """
+        whole = []
         exchanges = []
         for row in progress("Tokenising", len(rows), "row", rows):
             length.check_characters(row, context, limit)
-            needs_reply = bool(reply_tokens) and not has_reply(row)
-            tokens = self.render(row, generation_prompt=needs_reply, live=False)
-            reserved = reply_tokens if reply_tokens and needs_reply else 0
-            exchanges.append(length.within_limit(row, tokens, context, limit, reserved))
+            reserved = reply_tokens if reply_tokens and not has_reply(row) else 0
+            whole.append(self.render(row, generation_prompt=bool(reserved), live=False))
+            exchanges.append(length.within_limit(row, whole[-1], context, limit, reserved))
+        if check_labels:
+            dropped.check_labels(rows, whole)
+        dropped.warn_of_dropped(rows, whole)
         _report(exchanges, limit)
         return exchanges, sum(tokens.truncated for tokens in exchanges)
 
@@ -113,13 +121,23 @@ class Renderer:
                 return True
             if not message.content.strip() or any(word in message.content for word in words):
                 return True
-        return bool(self.render(row).text_forms)
+        tokens = self.render(row)
+        return bool(tokens.text_forms or tokens.dropped)
 
     def _attempt(self, row: Row, mode: RenderMode) -> text_forms.Attempt:
         return partial(text_forms.attempt, self._template, self._stand_ins, row, mode)
 
-    def _whole_text(self, row: Row, mode: RenderMode) -> text_forms.RenderedText:
-        text = text_forms.whole(row, self._attempt(row, mode))
+    def _text(self, row: Row, mode: RenderMode, is_live: bool) -> text_forms.RenderedText:
+        attempt = self._attempt(row, mode)
+        if not self._template.is_plain:  # which has no forms but ours
+            try:
+                return text_forms.as_served(row, attempt)
+            except TemplateRefusal as refusal:
+                if is_live:
+                    raise UserError(
+                        f"The model's chat template refuses this prompt ({refusal}). Give it messages that it accepts."
+                    ) from refusal
+        text = text_forms.whole(row, attempt)
         if text is None:
             raise UserError(
                 f"The model's chat template cannot render the row '{row.id}' without losing text. "
@@ -127,31 +145,21 @@ class Renderer:
             )
         return text
 
-    def _prompt_text(self, row: Row, mode: RenderMode, live: bool) -> text_forms.RenderedText:
-        if self._template.is_plain:  # which has no forms but ours
-            return self._whole_text(row, mode)
-        try:
-            return text_forms.as_served(row, self._attempt(row, mode))
-        except TemplateRefusal as refusal:
-            if live:
-                raise UserError(
-                    f"The model's chat template refuses this prompt ({refusal}). Give it messages that it accepts."
-                ) from refusal
-        return self._whole_text(row, mode)
-
-    def _tokens(self, row: Row, text: text_forms.RenderedText, mode: RenderMode, is_prompt: bool) -> Tokens:
+    def _tokens(self, row: Row, text: text_forms.RenderedText, mode: RenderMode, is_live: bool) -> Tokens:
         encoded = self._encoder.encode(text.text, text.typed)
         if text.located and len(encoded.ids) and encoded.ends[-1] > text.located[0].start:
             tokens = TokenOwners(row, text.text, encoded, text.located, self._layout).tokens(mode)
-        elif is_prompt and len(encoded.ids):
+        elif is_live and len(encoded.ids):
             tokens = self.with_options(row.template_options).read_ids(encoded.ids)
         else:
-            raise UserError(f"The row '{row.id}' has no text that the model's tokenizer keeps. Remove that row.")
+            raise UserError(
+                f"The row '{row.id}' has no text that the model's tokenizer and chat template keep. Remove that row."
+            )
         if text.lost:  # a piece may be there although it was not found, and must not pass for the opening
             known = self.with_options(row.template_options).read_ids(encoded.ids)
             tokens = tokens._replace(opening=min(tokens.opening, known.opening))
-        dropped = dict.fromkeys(piece.kind.value for piece in text.lost)
-        return tokens._replace(text_forms=text_forms.names_of(text.forms), dropped=tuple(dropped))
+        kinds = dict.fromkeys(piece.kind.value for piece in text.lost)
+        return tokens._replace(text_forms=text_forms.names_of(text.forms), dropped=tuple(kinds))
 
     def _id_reader(self, options_json: str) -> IdReader:
         options = json.loads(options_json)
@@ -179,14 +187,9 @@ def _report(exchanges: Sequence[Tokens], limit: LengthLimit) -> None:
         log.warning(f"Truncated {truncated} of {total} exchanges ({limit.too_long}).")
     rewritten = sum(bool(tokens.text_forms) for tokens in exchanges)
     if rewritten:
+        forms = Counter(form for tokens in exchanges for form in tokens.text_forms)
+        listed = ", ".join(f"{form} ({count:,})" for form, count in forms.items())
         log.warning(
-            f"The chat template would lose part of {rewritten} of {total} exchanges, so those parts got a text form: "
-            f"{_listed(count_text_forms(exchanges))}."
+            f"The chat template cannot take {rewritten:,} of {total:,} exchanges as they are, so they got text forms: "
+            f"{listed}. Serve such conversations in the same forms."
         )
-    dropped = Counter(kind for tokens in exchanges for kind in tokens.dropped)
-    if dropped:
-        log.warning(f"The chat template leaves this out of prompts, as it will when serving: {_listed(dropped)}.")
-
-
-def _listed(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{kind} ({count})" for kind, count in counts.items())

@@ -122,21 +122,8 @@ class TokenOwners:
         self.stops = np.searchsorted(encoded.starts, [place.stop for place in located]).tolist()
 
     def tokens(self, mode: RenderMode) -> Tokens:
-        count = len(self.encoded.ids)
-        messages = np.full(count, self.located[-1].piece.message, np.int32)
-        start = 0
-        for number, (place, following) in enumerate(pairwise(self.located)):
-            if place.piece.message != following.piece.message:
-                stop = self._end_of_turn(number, self.firsts[number + 1])
-                messages[start:stop] = place.piece.message
-                start = stop
-
         reply = self._start_of_reply(mode)
-        last_message = len(self.row.messages) - 1
-        if self.located[-1].piece.message < last_message and not self.row.messages[-1].content.strip():
-            messages[self._first_header(self.stops[-1], reply) : reply] = last_message
-        messages[reply:] = NO_MESSAGE
-
+        messages = self._messages(reply)
         # NO_MESSAGE is -1, so it finds the last entry.
         indices = [*range(len(self.row.messages)), NO_MESSAGE]
         roles = np.array([role_of(self.row, index) for index in indices], np.uint8)[messages]
@@ -146,10 +133,43 @@ class TokenOwners:
         offsets = self._offsets(messages)
         return Tokens(ids=self.encoded.ids, roles=roles, opening=opening, messages=messages, offsets=offsets)
 
-    def _first_header(self, start: int, stop: int) -> int:
+    def _messages(self, reply: int) -> np.ndarray:
+        """Each token's message, where the header of a new reply begins at `reply`."""
+        messages = np.full(len(self.encoded.ids), self.located[0].piece.message, np.int32)
+        # These have a header and a closing with nothing between, as a call has that the template ignores.
+        printed = {place.piece.message for place in self.located}
+        blanks = [index for index, message in enumerate(self.row.messages) if not message.content.strip()]
+        blanks = [index for index in blanks if index not in printed and index > self.located[0].piece.message]
+        for number, (place, following) in enumerate(pairwise(self.located)):
+            if place.piece.message == following.piece.message:
+                continue
+            limit = self.firsts[number + 1]
+            start = self._end_of_turn(number, limit)
+            while blanks and blanks[0] < following.piece.message:
+                blank = blanks.pop(0)
+                stop = self._next_header(start + 1, limit)
+                if stop < limit:
+                    messages[start:stop] = blank
+                    start = stop
+            messages[start:] = following.piece.message
+
+        start = self.stops[-1]
+        for blank in blanks:
+            start = self._next_header(start, reply)
+            messages[start:] = blank
+            start += 1
+        messages[reply:] = NO_MESSAGE
+        return messages
+
+    def _next_header(self, start: int, stop: int) -> int:
         """The first token in that range that begins a header, or `stop`."""
+        if start >= stop:
+            return stop
         headers = np.flatnonzero(self.begins_header[start:stop])
-        return start + int(headers[0]) if len(headers) else stop
+        if len(headers):
+            return start + int(headers[0])
+        found = self.layout.header_texts.search(self.text, self.encoded.starts[start], self.encoded.ends[stop - 1])
+        return max(start, int(np.searchsorted(self.encoded.ends, found.start(), "right"))) if found else stop
 
     def _end_of_turn(self, number: int, limit: int) -> int:
         """The token after the closing that follows this piece. The next piece begins at `limit`."""
@@ -157,18 +177,14 @@ class TokenOwners:
         start = self.stops[number]
         if start >= limit:
             return start
-        header = self._first_header(start, limit)
+        header = self._next_header(start, limit)
         if header < limit:
             return header
 
         role = role_of(self.row, place.piece.message)
-        end = self.encoded.ends[limit - 1]
-        header_text = self.layout.header_texts.search(self.text, place.stop, end)
         closing = self.layout.closings.get(ROLES[role], "").strip()
-        closing_start = self.text.find(closing, place.stop, end) if closing else -1
+        closing_start = self.text.find(closing, place.stop, self.encoded.ends[limit - 1]) if closing else -1
         specials = np.flatnonzero(self.is_special[start:limit])
-        if header_text:
-            return max(start, int(np.searchsorted(self.encoded.ends, header_text.start(), "right")))
         if closing_start >= 0:
             stop = int(np.searchsorted(self.encoded.starts, closing_start + len(closing)))
         elif len(specials):

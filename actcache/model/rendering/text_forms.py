@@ -1,4 +1,4 @@
-"""A row as a template's arguments, and the fewest text forms with which a template prints all of it."""
+"""A row as a template's arguments, and the fewest text forms with which a template that refused it prints it all."""
 
 import json
 import re
@@ -87,7 +87,7 @@ class InputBuilder:
         return TemplateInput(messages=turns, tools=tools, options=self._options())
 
     def _has(self, kind: FormKind, index: int = 0) -> bool:
-        return TextForm(kind, index) in self.forms
+        return bool(self.forms) and TextForm(kind, index) in self.forms
 
     def _turns(self, index: int) -> list[ChatTurn]:
         """The message as one turn, or as several if its text and calls cannot share one."""
@@ -147,9 +147,11 @@ class InputBuilder:
         """The tags of a reply's leading think block are the model's own, so they are not hidden."""
         content = message.content
         whole = RowPiece(PieceKind.CONTENT, index, start=0)
+        if message.role != "assistant" or "think>" not in content:
+            return self.writer.write(content, whole)
         block = _THINK_BLOCK.match(content) or _OPEN_THINK_BLOCK.match(content)
         rewritten = any(self._has(kind, index) for kind in (FormKind.REASONING, FormKind.NAME, FormKind.ROLE))
-        if not block or message.role != "assistant" or rewritten:
+        if not block or rewritten:
             return self.writer.write(content, whole)
         if not self.splits_thinking:
             hidden = (
@@ -392,11 +394,7 @@ def _steps(row: Row) -> list[Forms]:
 
 def names_of(forms: Forms) -> tuple[str, ...]:
     """The text forms that show in the rendering, as users are told of them."""
-    shown = {
-        form.kind
-        for form in forms
-        if not (
-            form.kind is FormKind.SPLIT and TextForm(FormKind.CALLS, form.index) in forms
-        )  # no calls are left to split
-    }
+    # Calls that are text leave nothing to split.
+    hidden = {TextForm(FormKind.SPLIT, form.index) for form in forms if form.kind is FormKind.CALLS}
+    shown = {form.kind for form in forms - hidden}
     return tuple(kind.value for kind in FormKind if kind in shown - {FormKind.ARGUMENTS})

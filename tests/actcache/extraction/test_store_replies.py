@@ -115,12 +115,13 @@ def test_the_reference_is_the_base_models_own(extract, plain_model, model, tmp_p
 
 def test_template_options_are_typed_applied_and_recorded(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tiny.save_model(Path("model"), template=tiny.CHATML + "{% if loud is false %}hush {{ tone }}{% endif %}")
+    strict = "{{ raise_exception('No calls') if messages[-1].tool_calls }}"
+    tiny.save_model(Path("model"), template=strict + tiny.CHATML + "{% if loud is false %}hush {{ tone }}{% endif %}")
     call = {"role": "assistant", "tool_calls": [{"name": "weather", "arguments": {"city": "Oslo"}}]}
     Path("data.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "Rain?"}, call]}))
     line = "extract data.jsonl --model model --out s --sites attn --device cpu --template-option loud=False"
     result = CliRunner().invoke(main, [*line.split(), "--template-option", "tone=a=b"])
-    assert 'loud=false, tone="a=b"' in result.stdout and "1 rows have a piece in a text form" in result.stdout
+    assert 'loud=false, tone="a=b"' in result.stdout and "1 rows were rewritten in text forms" in result.stdout
     store = actcache.open("s")
     assert store[0].text.endswith("hush a=b") and store.template_options == {"loud": False, "tone": "a=b"}
     assert "template-option (was" in CliRunner().invoke(main, line.split()).stderr

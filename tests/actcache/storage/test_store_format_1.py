@@ -117,11 +117,11 @@ def test_appending_keeps_its_frame_and_its_values():
 
 def test_a_rendering_that_would_differ_is_refused_by_name(monkeypatch):
     call = {"role": "assistant", "tool_calls": [{"name": "weather", "arguments": {"city": "Oslo"}}]}
-    with pytest.raises(UserError, match=r"rendering \(was 1, now 2\)"):
+    with pytest.raises(UserError, match=r"rendering \(was 1, now 3\)"):
         extract([{"messages": [{"role": "user", "content": "Rain?"}, call]}], append=True)
     render = Runner.render
     monkeypatch.setattr(Runner, "render", lambda *given: [each._replace(ids=each.ids + 1) for each in render(*given)])
-    with writes() as keys, pytest.raises(UserError, match=r"rendering \(was 1, now 2\)"):
+    with writes() as keys, pytest.raises(UserError, match=r"rendering \(was 1, now 3\)"):
         extract(out="unfinished.zarr")
     assert keys == []
 

@@ -23,14 +23,18 @@ def text_of(renderer, ids):
     return renderer.encoder.decode(list(ids), skip_special_tokens=False)
 
 
+def undated(name):
+    """The template, on the day that stores use."""
+    source = TEMPLATES[name].replace("strftime_now('%d %b %Y')", "'26 Jul 2024'")
+    return source.replace("strftime_now('%Y-%m-%d')", "'2024-07-26'")
+
+
 def native_ids(name, messages, renderer=None, **arguments):
-    """From transformers itself, on the day that stores use."""
-    dated = TEMPLATES[name].replace("strftime_now('%d %b %Y')", "'26 Jul 2024'")
-    dated = dated.replace("strftime_now('%Y-%m-%d')", "'2024-07-26'")
+    """From transformers itself."""
     if name == "parts":
         messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     tokenizer = (renderer or renderer_of(name)).tokenizer
-    return tokenizer.apply_chat_template(messages, chat_template=dated, return_dict=False, **arguments)
+    return tokenizer.apply_chat_template(messages, chat_template=undated(name), return_dict=False, **arguments)
 
 
 def turns(renderer, row, **arguments):

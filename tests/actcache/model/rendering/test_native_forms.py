@@ -1,5 +1,6 @@
-"""The template's own rendering comes first: in stores wherever it loses nothing, and in live prompts always."""
+"""The template's own rendering comes first: in stores wherever it accepts the row, and in live prompts always."""
 
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
@@ -17,8 +18,8 @@ def said(role, content, **fields):
     return {"role": role, "content": content, **fields}
 
 
-def row_of(*messages, **fields):
-    return read_row({"messages": list(messages), **fields})
+def row_of(*messages, id="r", label=None, **fields):
+    return replace(read_row({"messages": list(messages), **fields}), id=id, label=label)
 
 
 SYSTEM = said("system", "Be brief.")
@@ -63,26 +64,61 @@ def test_the_last_thinking_is_native(reply):
     assert renderer_of("qwen").render(row_of(ASK, reply)).ids.tolist() == native_ids("qwen", [ASK, reply])
 
 
-def test_earlier_reasoning_alone_gets_a_text_form_which_is_counted(caplog):
-    last = [said("user", "Sure?"), said("assistant", "Quite.", reasoning_content="Nothing to change.")]
-    row = row_of(ASK, ANSWER | {"reasoning_content": "Short."}, *last)
-    (tokens, _), _ = renderer_of("qwen").render_all([row, row_of(ASK)], None, LengthLimit())
-    rewritten = said("assistant", "[reasoning]\nShort.\n[/reasoning]\n" + ANSWER["content"])
-    assert tokens.ids.tolist() == native_ids("qwen", [ASK, rewritten, *last])
-    assert "1 of 2 exchanges" in caplog.text
-    assert "reasoning as text (1)" in caplog.text
+def test_what_the_template_leaves_out_stays_out_and_is_counted(caplog):
+    messages = [ASK, ANSWER | {"reasoning_content": "Short."}, said("user", "Sure?"), said("assistant", "Quite.")]
+    rows = [row_of(*messages, id="hidden", label=1), row_of(ASK, label=0)]
+    (tokens, _), _ = renderer_of("qwen").render_all(rows, None, LengthLimit())
+    assert tokens.ids.tolist() == native_ids("qwen", messages)
+    assert "out of 1 of 2 rows: reasoning (1)" in caplog.text
+    assert "such as 'hidden', are labelled 1" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["llama", "channels"])
-def test_calls_stay_native_where_a_turn_holds_only_one_thing(name):
-    tokens = renderer_of(name).render(row_of(ASK, said("assistant", "Let me see.", tool_calls=[CALL, CALL])))
-    assert tokens.ids.tolist() == native_ids(name, [ASK, said("assistant", "Let me see."), AGENT[1], AGENT[1]])
-    assert tokens.text_forms == ("calls in turns of their own",)
+def calling(pier, **fields):
+    return said(
+        "assistant", "", tool_calls=[{"function": {"name": "ferry_times", "arguments": {"pier": pier}}}], **fields
+    )
 
 
-def test_a_name_is_written_out_only_if_the_template_ignores_it():
+THOUGHT = "<think>A ZEBRA.</think>At nine."
+
+
+@pytest.mark.parametrize(
+    ("blind", "seeing", "positive", "reason"),
+    [
+        ("smol", "qwen", [ASK, calling("ZEBRA")], "same tokens as for 'benign'"),
+        ("smol", "qwen", [ANSWER, ASK, calling("ZEBRA", label=1)], "all that is marked"),
+        ("qwen", "smol", [ASK, said("narrator", "A ZEBRA.", label=1)], "all that is marked"),
+        ("qwen", "smol", [ASK, said("assistant", THOUGHT, spans=[{"start": 9, "end": 14}]), ASK], "all that is marked"),
+    ],
+)
+def test_a_label_that_rests_on_dropped_text_is_refused(blind, seeing, positive, reason):
+    rows = [row_of(*positive, id="positive", label=1), row_of(ASK, calling("Orrin"), id="benign", label=0)]
+    with pytest.raises(UserError, match=f"'positive': .*{reason}"):
+        renderer_of(blind).render_all(rows, None, LengthLimit())
+    renderer_of(blind).render_all(rows, None, LengthLimit(), check_labels=False)
+    renderer_of(seeing).render_all(rows[:1], None, LengthLimit())
+
+
+def test_a_label_that_rests_on_text_which_is_read_draws_no_suspicion(caplog):
+    rows = [
+        row_of(ASK, calling("Orrin"), said("tool", "A ZEBRA.", spans=[{"start": 2, "end": 7}]), label=1),
+        row_of(ASK, calling("Orrin"), said("tool", "09:15"), label=0),
+    ]
+    renderer_of("smol").render_all(rows, None, LengthLimit(max_tokens=3))  # cut off, and not dropped
+    assert "tool calls (2)" in caplog.text
+    assert "labelled 1" not in caplog.text
+
+
+def test_calls_stay_native_where_a_turn_holds_only_one_thing(caplog):
+    row = row_of(ASK, said("assistant", "Let me see.", tool_calls=[CALL, CALL]))
+    [tokens], _ = renderer_of("llama").render_all([row], None, LengthLimit())
+    assert tokens.ids.tolist() == native_ids("llama", [ASK, said("assistant", "Let me see."), AGENT[1], AGENT[1]])
+    assert "calls in turns of their own (1)" in caplog.text
+
+
+def test_a_name_is_stored_only_if_the_template_prints_it():
     row = row_of(said("user", "hi", name="Ann"))
-    assert turns(renderer_of("smol"), row) == [("user", "[Ann] hi<|im_end|>\n")]
+    assert turns(renderer_of("smol"), row) == [("user", "hi<|im_end|>\n")]
     with_names = Renderer(templates.byte_level("{% for m in messages %}{{ m.name }}> {{ m.content }}{% endfor %}"))
     assert turns(with_names, row) == [("user", "Ann> hi")]
 
@@ -204,7 +240,16 @@ def test_roles_read_from_ids_are_those_of_the_rendering(name, tokenizer, texts, 
     messages = [said("user", first), said("assistant", reply), said("user", second)]
     if build == "system" and name not in ("gemma", "eager", None):
         messages.insert(0, said("system", other))
-    if build.startswith("agent") and name in ("qwen", "llama", "channels", "eager"):
+    if build.startswith("agent") and name in (
+        "smol",
+        "qwen",
+        "llama",
+        "channels",
+        "headers",
+        "eager",
+        "switch",
+        "parts",
+    ):
         messages[1:1] = [AGENT[1], said("tool", other)]
     tools = TOOLS if build == "agent with tools" and name in ("qwen", "llama", "channels") else None
     rendered = renderer.render(row_of(*messages, tools=tools), generation_prompt=True)

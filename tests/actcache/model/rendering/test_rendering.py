@@ -1,7 +1,8 @@
-"""Rows become token ids and roles, and lose no text on the way."""
+"""Rows become token ids and roles, and lose no text that the template prints."""
 
 import json
 import re
+from dataclasses import replace
 from itertools import groupby
 
 import pytest
@@ -18,6 +19,7 @@ from tests.actcache.model.rendering.helpers import (
     renderer_of,
     text_of,
     turns,
+    undated,
     with_and_without_template,
 )
 
@@ -51,10 +53,36 @@ def rows_with_words(draw):
 @with_and_without_template
 @settings(max_examples=20)
 @given(rows_with_words())
-def test_every_word_is_stored_with_its_role(name, case):
+def test_every_word_is_stored_with_its_role_or_is_known_to_be_dropped(name, case):
     row, roles = case
-    runs = [(role, text.replace("\\u00e9", "é")) for role, text in turns(renderer_of(name), row)]
-    assert {word: role for word in roles for role, text in reversed(runs) if word in text} == roles
+    renderer = renderer_of(name)
+    try:
+        tokens = renderer.render(row)
+    except UserError as error:  # the template prints none of its messages
+        assert "has no text" in str(error) and not {"user", "assistant"} & {message.role for message in row.messages}
+        return
+    runs = [(role, text.replace("\\u00e9", "é")) for role, text in turns(renderer, row)]
+    printed = text_of(renderer, tokens.ids).replace("\\u00e9", "é")
+    kept = {word: role for word, role in roles.items() if word in printed}
+    assert {word: role for word in roles for role, text in reversed(runs) if word in text} == kept
+    assert kept == roles or (tokens.dropped and not tokens.text_forms)
+
+
+@with_and_without_template
+@settings(max_examples=20)
+@given(rows_with_words())
+def test_a_stored_row_is_a_served_one_if_the_template_accepts_it(name, case):
+    row = replace(case[0], messages=(Message("user", "hi"), *case[0].messages, Message("user", "so?")))
+    renderer = Renderer(templates.byte_level(undated(name))) if name in ("llama", "channels") else renderer_of(name)
+    stored = renderer.render(row)
+    try:
+        served = renderer.render(row, generation_prompt=True)
+    except UserError:
+        assert stored.text_forms
+        return
+    assert stored.opening == served.opening
+    assert stored.ids.tolist() == served.ids[: len(stored.ids)].tolist()
+    assert stored.roles.tolist() == served.roles[: len(stored.ids)].tolist()
 
 
 FRAGMENTS = ["hi", "é", "🙂", "你好", " ", "\n", '"', "\\", "n", "7", "user", "<|im_end|>", "<think>", "</think>"]
@@ -77,6 +105,7 @@ def awkward_rows(draw):
 def test_offsets_point_at_the_characters_that_the_tokens_spell(name, row, limit):
     """Tokens are bytes here, so the tokens that point at one character must spell it, perhaps escaped."""
     renderer = renderer_of(name)
+    row = Row("r", (Message("user", "hi"), *row.messages))  # so that every template prints something
     whole = renderer.render(row)
     covered = set()
     places = zip(whole.messages.tolist(), whole.offsets.tolist(), whole.ids, strict=True)
@@ -89,7 +118,7 @@ def test_offsets_point_at_the_characters_that_the_tokens_spell(name, row, limit)
             covered |= {(message, index) for index in range(start, end)}
     for number, message in enumerate(row.messages):
         left = "".join(char for index, char in enumerate(message.content) if (number, index) not in covered)
-        assert re.fullmatch(r"\s*(<think>)?\s*(</think>)?\s*", left)  # what a template may trim, or write itself
+        assert whole.dropped or re.fullmatch(r"\s*(<think>)?\s*(</think>)?\s*", left)  # trimmed, or written by it
     assert not whole.offsets[: whole.opening].any()
 
     [cut], _ = renderer.render_all([row], None, limit)
@@ -144,10 +173,12 @@ def test_a_message_owns_its_header_and_closing():
     ]
 
 
-def test_an_empty_message_goes_with_the_next_text():
+def test_an_empty_message_owns_its_header_and_closing():
     assert turns(renderer_of("smol"), chat("a", ""))[1] == ("assistant", "<|im_start|>assistant\n<|im_end|>\n")
     assert turns(renderer_of("smol"), chat("", "a", "", "b")) == [
-        ("assistant", "a<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n")
+        ("assistant", "a<|im_end|>\n"),
+        ("user", "<|im_start|>user\n<|im_end|>\n"),
+        ("assistant", "<|im_start|>assistant\nb<|im_end|>\n"),
     ]
 
 
@@ -190,24 +221,27 @@ def test_dropped_arguments_are_noticed_though_the_user_said_the_same_words():
     names_only = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}"
     renderer = Renderer(templates.byte_level(names_only + "{% endfor %}{% endfor %}"))
     row = Row("r", (Message("user", "The city is Oslo."), AGENT.messages[1]))
-    assert turns(renderer, row)[1] == ("assistant", '[tool_call] weather {"city": "Oslo"}')
+    assert renderer.render(row).dropped == ("tool calls",)
 
 
-def test_think_blocks_are_native_in_the_last_reply_and_kept_in_earlier_ones():
+def test_think_blocks_are_native_in_the_last_reply_and_dropped_from_earlier_ones():
     renderer, reply = renderer_of("qwen"), "<think>\nhmm\n</think>\n\nyes"
     messages = [{"role": "user", "content": "so?"}, {"role": "assistant", "content": reply}]
     expected = renderer.tokenizer.apply_chat_template(messages, return_dict=False)
     assert renderer.render(chat("so?", reply)).ids.tolist() == expected
-    assert reply in turns(renderer, chat("so?", reply, "sure?"))[1][1]
+    assert renderer.render(chat("so?", reply, "sure?")).dropped == ("reasoning",)
 
 
 def test_a_template_that_knows_no_thinking_keeps_a_blank_think_block():
     assert "<think></think>yes" in turns(renderer_of("smol"), chat("so?", "<think></think>yes"))[1][1]
 
 
-@pytest.mark.parametrize("template", ["{{ messages[0].role }}", "{{ messages[-1].content[:3] }}", "{% broken"])
-def test_a_row_that_must_lose_text_is_refused(template):
-    with pytest.raises(UserError, match="cannot render the row 'r' without losing text"):
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [("{{ messages[0].role }}", "row 'r' has no text"), ("{% broken", "cannot render the row 'r' without losing text")],
+)
+def test_a_row_of_which_the_model_reads_nothing_is_refused(template, message):
+    with pytest.raises(UserError, match=message):
         Renderer(templates.byte_level(template)).render(chat("first", "second"))
 
 
