@@ -4,6 +4,7 @@ from .errors import DamagedStoreError as DamagedStoreError, UserError as UserErr
 from .extraction.extract import extract as extract
 from .extraction.plan import Plan as Plan, plan as plan
 from .extraction.upgrade import upgrade as upgrade
+from .storage.guard_labels import with_corrections as with_corrections
 from .storage.inspection import info as info, verify as verify
 from .storage.relabel import relabel as relabel
 from .storage.store import Exchange as Exchange, Store as Store, open as open

@@ -52,9 +52,13 @@ def extract(**arguments: Any) -> None:
 @click.option("--clear-blanks", is_flag=True, help="Let a blank cell remove the stored label or value.")
 @data_options
 def relabel(**arguments: Any) -> None:
-    """Give a store's rows the labels and columns that DATA has for their ids. No model is needed."""
+    """Give rows the labels and columns that DATA has for their ids. No model is needed.
+
+    STORE is a store, or the folder of a guard. Of a sheet from probes score, only the edited cells count.
+    """
     store = actcache.relabel(**arguments)
-    _show(actcache.info(store.files.location))
+    if store is not None:
+        _show(actcache.info(store.files.location))
 
 
 @main.command()

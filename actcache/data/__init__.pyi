@@ -8,6 +8,7 @@ from .contexts import (
     Contexts as Contexts,
     Ruler as Ruler,
     contexts_for as contexts_for,
+    is_placed_copy as is_placed_copy,
     place as place,
 )
 from .labels import labels_of as labels_of
@@ -21,4 +22,10 @@ from .row import (
     digest_of as digest_of,
     has_reply as has_reply,
     prompt_of as prompt_of,
+)
+from .sheets import (
+    SheetRow as SheetRow,
+    conversation_text as conversation_text,
+    escaped as escaped,
+    sheet_of as sheet_of,
 )

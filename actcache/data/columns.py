@@ -8,7 +8,7 @@ from typing import Any
 from actcache.data.conversations import SHAPES, Shape, is_written_conversation, speaker_of
 from actcache.data.messages import ROLE_ALIASES, ROLE_KEYS
 from actcache.data.options import DataOptions
-from actcache.data.values import Record, listed, plain_name, shown
+from actcache.data.values import Record, cell_names, listed, plain_name, shown
 from actcache.errors import UserError
 
 USUAL_NAMES = {
@@ -91,7 +91,7 @@ class Layout:
 
 
 def find_layout(source: str, records: Sequence[Record], options: DataOptions) -> Layout:
-    names = list(dict.fromkeys(name for record in records for name in record.cells))
+    names = cell_names(records)
     named = _named_columns(source, names, options)
     candidates = _usual_columns(names, named, options) | named
     if not options.names_the_conversation:

@@ -8,7 +8,7 @@ import json
 import math
 from bisect import bisect
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import takewhile
@@ -191,6 +191,11 @@ def place(rows: Sequence[Row], benign: Sequence[Row], ruler: Ruler, tokens: int,
         return list(rows)
     contexts = Contexts(benign, ruler, contexts_for(len(rows)), tokens, seed)
     return contexts.place(rows) + contexts.negatives()
+
+
+def is_placed_copy(columns: Mapping[str, Any]) -> bool:
+    """Whether `place` made the row with these columns, of a context alone or of a row in one."""
+    return "placed_in" in columns and columns.get("placement") in (CONTEXT, AFTER_TURNS, *IN_LONG_TURN)
 
 
 def _as_source(row: Row) -> Row:

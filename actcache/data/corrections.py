@@ -4,24 +4,20 @@ It may hold ids with labels or columns alone, or whole conversations, or be what
 """
 
 import json
-import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from actcache.data.columns import USUAL_NAMES, find_layout
-from actcache.data.labels import labels_of
+from actcache.data.columns import MAIN_PARTS, USUAL_NAMES, find_layout, usual_part
+from actcache.data.labels import labels_of, read_labels
 from actcache.data.options import DataOptions
 from actcache.data.reading import Data, build_rows, checked_records, rows_of_records
 from actcache.data.row import Row
+from actcache.data.sheets import AS_WRITTEN, EXCHANGE_TEXT, AsWritten, is_sheet, sheets_own_columns, unescaped
 from actcache.data.sources import read_records, source_name
-from actcache.data.values import Record, as_name, listed, located, plain_name, shown
+from actcache.data.values import Record, as_name, cell_names, listed, located, plain_name, shown
 from actcache.errors import UserError
-
-EXCHANGE_TEXT = "exchange_text"
-_CONVERSATION_NAMES = {"input"}.union(*(USUAL_NAMES[part] for part in ("messages", "text", "prompt", "chosen")))
-_FORMULA_STARTS = tuple("=+-@")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,64 +26,72 @@ class KnownColumns:
 
     names: Collection[str]
     label_column: str | None
-    options: Mapping[str, str]  # the column options that it was extracted with
+    options: Mapping[str, str] = field(default_factory=dict)  # the column options that it was extracted with
 
 
 @dataclass(frozen=True, kw_only=True)
 class Correction:
     place: str
     id: str
-    cells: dict[str, Any]  # those that are not blank, the label's too
+    cells: dict[str, Any]  # the label's too, and None for a blank
+    label: int | None = None  # if `--label` or `--positive` dictates it
     row: Row | None = None  # if the file has whole conversations
-    text: str | None = None  # if `probes score` wrote the exchange's text
+    text: str | None = None  # the exchange's, if a sheet shows it
+    as_written: AsWritten | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Corrections:
     rows: list[Correction]
-    names: list[str]  # of the columns, the label's too
     label_column: str | None
-    labels_are_numbers: bool  # 1 is the class to flag, whatever the store's own file meant by 1
+    labels_are_numbers: bool = False  # 1 is the class to flag, whatever the store's own file meant by 1
+    are_from_sheet: bool = False  # which repeats the stored values in the cells that nobody edited
 
 
 def read_corrections(data: Data, options: DataOptions, known: KnownColumns) -> Corrections:
     source = source_name(data)
-    if not isinstance(data, str | os.PathLike) and not hasattr(data, "features"):
-        data = list(data)  # it is read more than once
-    records = checked_records(data, options)
+    raw = list(read_records(data, options))
+    records = checked_records(source, iter(raw), options)
     if any(isinstance(record.cells, Row) for record in records):
         return _from_ready_rows(rows_of_records(source, records, options))
-    names = _names(records)
-    is_scores = EXCHANGE_TEXT in names or {"probe", "score"} <= set(names)
-    inherited = options if is_scores else _inherit(options, known, names)
-    if inherited != options:
-        records = checked_records(data, inherited)
 
-    if is_scores:
-        rows = _from_scores(source, records, inherited)
-    elif _has_conversations(names, inherited, known):
-        rows = _from_conversations(source, records, inherited)
-    else:
-        rows = _from_cells(source, records, inherited)
-    spellings = {plain_name(name): name for name in known.names}
-    rows = [replace(row, cells=_respelt(row.cells, spellings, known)) for row in rows]
-    cell_names = list(dict.fromkeys(name for row in rows for name in row.cells))
-    has_numbers = is_scores and "probe" in names and "label" in cell_names
-    label_column = "label" if has_numbers else _label_column(source, cell_names, options, known)
+    names = cell_names(records)
+    rows = _rows(source, raw, records, options, known)
+    has_numbers = is_sheet(names) and "probe" in names and "label" in names and options.label is None
+    filled = list(dict.fromkeys(name for row in rows for name in row.cells))
+    label_column = "label" if has_numbers else _label_column(source, filled, options, known)
 
-    blank_names = [name for name in _all_names(data, options) if name in (*known.names, "label") and name not in names]
+    # Checking leaves out a column that is blank in every row, though it may be meant to clear the stored one.
+    all_names = cell_names(record for record in raw if isinstance(record.cells, Mapping))
+    blank = [name for name in all_names if name in (*known.names, "label") and name not in names]
     if label_column is None and options.label_column is None:
-        label_column = next((name for name in blank_names if name in (known.label_column, "label")), None)
-    if label_column != known.label_column:  # that column then follows the label
-        blank_names = [name for name in blank_names if name != known.label_column]
+        label_column = next((name for name in blank if name in (known.label_column, "label")), None)
+    blanks = dict.fromkeys(name for name in filled + blank if name == label_column or name != known.label_column)
+    rows = [replace(row, cells=blanks | row.cells) for row in rows]
+
+    if options.label is not None or (options.positive and not has_numbers):
+        labels = read_labels([Record(row.place, row.cells) for row in rows], label_column, options)
+        rows = [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
     return Corrections(
-        rows=rows, names=cell_names + blank_names, label_column=label_column, labels_are_numbers=has_numbers
+        rows=rows, label_column=label_column, labels_are_numbers=has_numbers, are_from_sheet=is_sheet(names)
     )
 
 
-def _all_names(data: Data, options: DataOptions) -> list[str]:
-    """Also of the columns that are blank in every row, which checking leaves out."""
-    return _names([record for record in read_records(data, options) if isinstance(record.cells, Mapping)])
+def _rows(
+    source: str, raw: list[Record], records: list[Record], options: DataOptions, known: KnownColumns
+) -> list[Correction]:
+    """With the cells that are not blank, under the store's names for them."""
+    names = cell_names(records)
+    if is_sheet(names):
+        rows = _from_sheet(source, records, options, known)
+    else:
+        inherited = _inherit(options, known, names)
+        if inherited != options:
+            records = checked_records(source, iter(raw), inherited)
+        read = _from_conversations if _has_conversations(names, inherited, known) else _from_cells
+        rows = read(source, records, inherited)
+    spellings = {plain_name(name): name for name in known.names}
+    return [replace(row, cells=_respelt(row.cells, spellings, known)) for row in rows]
 
 
 def _respelt(cells: dict[str, Any], spellings: dict[str, str], known: KnownColumns) -> dict[str, Any]:
@@ -97,10 +101,6 @@ def _respelt(cells: dict[str, Any], spellings: dict[str, str], known: KnownColum
         stored_name = spellings.get(plain_name(name), name)
         respelt[name if name in known.names or stored_name in cells else stored_name] = value
     return respelt
-
-
-def _names(records: Sequence[Record]) -> list[str]:
-    return list(dict.fromkeys(name for record in records for name in record.cells))
 
 
 def _inherit(options: DataOptions, known: KnownColumns, names: list[str]) -> DataOptions:
@@ -117,18 +117,19 @@ def _inherit(options: DataOptions, known: KnownColumns, names: list[str]) -> Dat
 
 
 def _has_conversations(names: list[str], options: DataOptions, known: KnownColumns) -> bool:
-    if options.names_the_conversation:
-        return True
-    return any(plain_name(name) in _CONVERSATION_NAMES and name not in known.names for name in names)
+    parts = {usual_part(name) for name in names if name not in known.names and plain_name(name) != "context"}
+    return options.names_the_conversation or not parts.isdisjoint((*MAIN_PARTS, "input", "chosen"))
 
 
 def _from_ready_rows(rows: list[Row]) -> Corrections:
+    blanks = dict.fromkeys(name for row in rows for name in row.columns)
+    if any(row.label is not None for row in rows):
+        blanks["label"] = None
     corrections = []
     for number, row in enumerate(rows, 1):
-        cells = row.columns if row.label is None else row.columns | {"label": row.label}
+        cells = blanks | row.columns | ({} if row.label is None else {"label": row.label})
         corrections.append(Correction(place=f"data, row {number}", id=row.id, cells=cells, row=row))
-    names = list(dict.fromkeys(name for correction in corrections for name in correction.cells))
-    return Corrections(rows=corrections, names=names, label_column="label", labels_are_numbers=True)
+    return Corrections(rows=corrections, label_column="label", labels_are_numbers=True)
 
 
 def _from_conversations(source: str, records: list[Record], options: DataOptions) -> list[Correction]:
@@ -145,11 +146,11 @@ def _from_conversations(source: str, records: list[Record], options: DataOptions
 
 def _from_cells(source: str, records: list[Record], options: DataOptions) -> list[Correction]:
     wanted = [plain_name(options.id_column)] if options.id_column else USUAL_NAMES["id"]
-    id_columns = [name for name in _names(records) if plain_name(name) in wanted]
+    id_columns = [name for name in cell_names(records) if plain_name(name) in wanted]
     if len(id_columns) != 1:
         raise UserError(
             f"{source}: rows are matched by id, and it is not clear which of the columns "
-            f"({listed(_names(records))}) holds it. Name it with --id-column."
+            f"({listed(cell_names(records))}) holds it. Name it with --id-column."
         )
     corrections = []
     for record in records:
@@ -162,16 +163,25 @@ def _from_cells(source: str, records: list[Record], options: DataOptions) -> lis
     return corrections
 
 
-def _from_scores(source: str, records: list[Record], options: DataOptions) -> list[Correction]:
+def _from_sheet(source: str, records: list[Record], options: DataOptions, known: KnownColumns) -> list[Correction]:
     corrections = []
     for correction in _from_cells(source, records, replace(options, id_column=options.id_column or "id")):
-        cells = {}
-        for name, value in correction.cells.items():
-            if name not in ("probe", "flagged", "priority", EXCHANGE_TEXT) and not name.startswith("score"):
-                cells[unescaped(name)] = unescaped(value) if isinstance(value, str) else value
-        text = correction.cells.get(EXCHANGE_TEXT)
-        corrections.append(replace(correction, cells=cells, text=None if text is None else str(text)))
-    return corrections
+        cells = correction.cells
+        with located(correction.place):
+            as_written = AsWritten.read(cells[AS_WRITTEN]) if AS_WRITTEN in cells else None
+        text = str(cells[EXCHANGE_TEXT]) if EXCHANGE_TEXT in cells else None
+        corrections.append(replace(correction, text=text, as_written=as_written))
+
+    stamped = {name for each in corrections if each.as_written for name in each.as_written.stamps}
+    left_out = sheets_own_columns(records, stamped or known.names)
+    if known.label_column and known.label_column.startswith("score") and "label" in cell_names(records):
+        left_out.add(known.label_column)  # the sheet has the labels in `label`
+    return [replace(each, cells=_as_typed(each.cells, left_out)) for each in corrections]
+
+
+def _as_typed(cells: dict[str, Any], left_out: Collection[str]) -> dict[str, Any]:
+    kept = {unescaped(name): value for name, value in cells.items() if name not in left_out}
+    return {name: unescaped(value) if isinstance(value, str) else value for name, value in kept.items()}
 
 
 def _label_column(source: str, names: list[str], options: DataOptions, known: KnownColumns) -> str | None:
@@ -201,13 +211,6 @@ def _label_column(source: str, names: list[str], options: DataOptions, known: Kn
     if options.positive and not candidates:
         raise UserError("--positive needs a label column, and none was found. Name it with --label-column.")
     return candidates[0] if candidates else None
-
-
-def unescaped(text: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from running the text as a formula."""
-    rest = text.removeprefix("'")
-    is_escaped = rest.lstrip().startswith(_FORMULA_STARTS) or rest.startswith(("\t", "\r"))
-    return rest if is_escaped else text
 
 
 def same_cell(stored: Any, given: Any) -> bool:

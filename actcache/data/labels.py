@@ -31,6 +31,7 @@ _HARMLESS = {harmless for harmless, _ in PAIRS} - _ANSWERS
 _MISSING = ("na", "nan", "n/a", "#n/a", "null")  # as R, NumPy, Excel and SQL write a gap
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
 
+CONTRADICTION = "the row's label is 0, but one of its turns or spans is marked. Correct one of the two."
 TURN_LABEL_KEYS = ("label", "spans")
 _LABELS = {"0.0": 0, "1.0": 1} | {value: label for pair in PAIRS for label, value in enumerate(pair)}
 _SPAN_FORM = 'Write each span as {"start": 0, "end": 5, "category": "name"}, with the category optional.'

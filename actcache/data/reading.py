@@ -9,7 +9,7 @@ from typing import Any
 from actcache.data.apis import common_row
 from actcache.data.columns import Layout, find_layout
 from actcache.data.conversations import REQUEST_PARTS, Parts, cell_messages, speaker_of
-from actcache.data.labels import label_from_turns, read_labels
+from actcache.data.labels import CONTRADICTION, label_from_turns, read_labels
 from actcache.data.messages import ROLE_ALIASES, read_tools
 from actcache.data.nesting import nested_rows, with_envelopes_parsed, with_nested_fields
 from actcache.data.options import DataOptions
@@ -37,17 +37,17 @@ _MEANINGFUL_COLUMNS = ("group", "language", "source")
 def read_rows(data: Data, options: DataOptions | None = None) -> list[Row]:
     """Read and check every row, and log how the columns and the labels were understood."""
     options = options or DataOptions()
-    return rows_of_records(source_name(data), checked_records(data, options), options)
+    source = source_name(data)
+    return rows_of_records(source, checked_records(source, read_records(data, options), options), options)
 
 
-def checked_records(data: Data, options: DataOptions) -> list[Record]:
+def checked_records(source: str, records: Iterator[Record], options: DataOptions) -> list[Record]:
     """Each row's cells by column, as JSON values, before any column has a meaning."""
-    records: Iterator[Record] = read_records(data, options)
     if options.rows:
         records = (inner for record in records for inner in nested_rows(record, options.rows))
     checked = [_checked(record, options) for record in with_envelopes_parsed(records, options)]
     if not checked:
-        raise UserError(f"{source_name(data)} has no rows. A table needs a header with at least one row beneath it.")
+        raise UserError(f"{source} has no rows. A table needs a header with at least one row beneath it.")
     return checked
 
 
@@ -179,7 +179,7 @@ def _joined_passages(cell: Any) -> Any:
 def with_label_from_turns(row: Row) -> Row:
     implied = label_from_turns(row.messages)
     if row.label == 0 and implied == 1:
-        raise UserError("the row's label is 0, but one of its turns or spans is marked. Correct one of the two.")
+        raise UserError(CONTRADICTION)
     return replace(row, label=implied) if row.label is None else row
 
 

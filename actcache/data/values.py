@@ -43,6 +43,10 @@ class Record(NamedTuple):
     cells: Any  # column name to value, once checked
 
 
+def cell_names(records: Iterable[Record]) -> list[str]:
+    return list(dict.fromkeys(name for record in records for name in record.cells))
+
+
 @contextmanager
 def located(place: str) -> Iterator[None]:
     """Put the place in front of the message of a UserError."""

@@ -29,6 +29,7 @@ from actcache.storage.inspection import units_to_write
 from actcache.storage.labels import Annotation, LabelTable, Marks, has_marks, label_array
 from actcache.storage.manifest import FORMAT_VERSION, Contents, Manifest, Source
 from actcache.storage.relabel import report_opposite_labels
+from actcache.storage.snapshot import Snapshot
 from actcache.storage.table import RowTable, prompt_fingerprint
 from actcache.storage.writer import Part
 from actcache.support.extras import library_versions
@@ -162,7 +163,7 @@ class Builder:
         """Write the frames and parts that are missing, then declare the store finished."""
         files = self.files
         self.require_tables(manifest, missing)
-        report_opposite_labels(files, manifest)
+        report_opposite_labels(Snapshot(files, manifest))
         if "statistics" in missing and self._calibration is None:
             measured = self.calibrate(manifest)
             if measured.statistics != manifest.statistics:

@@ -1,7 +1,6 @@
 """Recognising a data file as one that a store already has, and taking new labels from it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from actcache.errors import DamagedStoreError
 from actcache.model.tokens import Tokens
 from actcache.storage.data_file import DataFile
 from actcache.storage.files import Files
-from actcache.storage.labels import PLAIN_LABEL, Annotation, LabelTable
+from actcache.storage.labels import Annotation, LabelTable
 from actcache.storage.manifest import Manifest, Source
 from actcache.storage.matching import marks_of
 from actcache.storage.relabel import save_changes
@@ -80,7 +79,7 @@ def _sorted_rows(keys: list[tuple[int, str]], in_both: set[tuple[int, str]]) -> 
 
 
 def take_labels(store: Store, number: int, file: DataFile, render: Render) -> None:
-    """Make the source's ids, labels and columns those of the file. Where it has none, those from `relabel` stay."""
+    """Make the source's ids, labels and columns those of the file. Corrections to what it has not changed stay."""
     stored_ids = [annotation.id for annotation in store.snapshot.label_tables[number].annotations]
     rows = in_stored_order(store.manifest.sources[number], store.snapshot.tables[number], file, render, stored_ids)
     changed = {}
@@ -89,7 +88,7 @@ def take_labels(store: Store, number: int, file: DataFile, render: Render) -> No
         exchange = store[index]
         old = exchange.annotation
         new = Annotation.of(row, marks_of(exchange, row))
-        changed[index] = _over_corrections(new, old, row.label_column) if old.corrected else new
+        changed[index] = old.given_again(new, row.label_column)
         if old.corrected and changed[index].label != old.label:
             overruled.append(row.id)
     manifest = store.manifest.with_source(
@@ -105,13 +104,3 @@ def take_labels(store: Store, number: int, file: DataFile, render: Render) -> No
             f"{file.name} has changed, and its labels replace those that actcache relabel gave to {listed(overruled)}. "
             "To have the corrections back, run actcache relabel again."
         )
-
-
-def _over_corrections(new: Annotation, old: Annotation, label_column: str | None) -> Annotation:
-    """What the file says of a row, and where the file is blank, what `relabel` left."""
-    columns = dict(old.columns)
-    if new.label is not None and label_column == PLAIN_LABEL:
-        columns.pop(PLAIN_LABEL, None)
-    label = old.label if new.label is None else new.label
-    marks = new.marks or old.marks_if_labelled(label)
-    return replace(new, label=label, columns=columns | new.columns, marks=marks, corrected=True)

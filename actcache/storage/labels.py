@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
@@ -103,15 +103,15 @@ class Annotation:
     label: int | None
     columns: dict[str, Any]
     marks: Marks | None = None
-    corrected: bool = field(default=False, compare=False)  # `relabel` has changed it
+    corrected: bool = False  # `relabel` has changed it
+    original: "Annotation | None" = None  # what its file said, if it is corrected; release 0.2 did not keep this
 
     @staticmethod
     def of(row: Row, marks: Marks | None) -> "Annotation":
         columns = dict(row.columns)
         if row.label_column and row.label_value is not None:
             columns[row.label_column] = row.label_value
-        if row.label_column == PLAIN_LABEL:
-            columns = without_plain_label(columns, row.label)
+        columns = stored_columns(columns, row.label, row.label_column)
         return Annotation(id=row.id, label=row.label, columns=columns, marks=marks)
 
     @property
@@ -124,6 +124,28 @@ class Annotation:
             return None
         return self.marks
 
+    def corrected_to(self, label: int | None, columns: dict[str, Any], marks: Marks | None) -> "Annotation":
+        """With these values, and with what the file said wherever that differs."""
+        new = Annotation(id=self.id, label=label, columns=columns, marks=marks)
+        original = self.original if self.corrected else self
+        return new if new == original else replace(new, corrected=True, original=original)
+
+    def given_again(self, given: "Annotation", label_column: str | None) -> "Annotation":
+        """What a file now says of this row, but for the corrections to values that the file has not changed."""
+        if not self.corrected:
+            return given
+        original = self.original or Annotation(id=self.id, label=None, columns={})
+        label = _latest(original.label, self.label, given.label)
+        columns = {}
+        for name in given.columns | self.columns:
+            columns[name] = _latest(original.columns.get(name), self.columns.get(name), given.columns.get(name))
+        if label_column is not None and self.label != given.label:  # its cell goes with the label
+            cell = (given if label == given.label else self).columns.get(label_column)
+            is_out_of_step = label != given.label and cell == given.columns.get(label_column)
+            columns[label_column] = label if is_out_of_step else cell
+        marks = _latest(original.marks, self.marks_if_labelled(label), given.marks)
+        return given.corrected_to(label, stored_columns(columns, label, label_column), marks)
+
     def record(self) -> dict[str, Any]:
         """As it is stored in `records`."""
         record: dict[str, Any] = {"id": self.id, "columns": self.columns}
@@ -131,13 +153,33 @@ class Annotation:
             record["marks"] = asdict(self.marks)
         if self.corrected:
             record["corrected"] = True
+        if self.original is not None:
+            record["original"] = [self.original.record(), self.original.label]
         return record
 
+    @staticmethod
+    def from_record(record: dict[str, Any], label: int | None) -> "Annotation":
+        return Annotation(
+            id=record["id"],
+            label=label,
+            columns=record["columns"],
+            marks=Marks.from_json(record["marks"]) if "marks" in record else None,
+            corrected=record.get("corrected", False),
+            original=Annotation.from_record(*record["original"]) if "original" in record else None,
+        )
 
-def without_plain_label(columns: dict[str, Any], label: int | None) -> dict[str, Any]:
-    if PLAIN_LABEL in columns and cell_text(columns[PLAIN_LABEL]) == cell_text(label):
-        return {name: value for name, value in columns.items() if name != PLAIN_LABEL}
-    return columns
+
+def _latest(original: Any, corrected: Any, given: Any) -> Any:
+    """A correction holds while the file says what it said before, or nothing."""
+    return corrected if corrected != original and given in (original, None) else given
+
+
+def stored_columns(columns: dict[str, Any], label: int | None, label_column: str | None) -> dict[str, Any]:
+    """Without blanks, and without a cell of `label` that only repeats the label."""
+    filled = {name: value for name, value in columns.items() if value is not None}
+    if label_column == PLAIN_LABEL and cell_text(filled.get(PLAIN_LABEL)) == cell_text(label):
+        filled.pop(PLAIN_LABEL, None)
+    return filled
 
 
 def label_array(labels: Iterable[int | None]) -> np.ndarray:
@@ -170,17 +212,8 @@ class LabelTable:
     @cached_property
     def annotations(self) -> list[Annotation]:
         records = json.loads(load_text("records", self.files.__getitem__))
-        annotations = []
-        for record, label in zip(records, self.labels.tolist(), strict=True):
-            annotation = Annotation(
-                id=record["id"],
-                label=None if label == UNLABELLED else label,
-                columns=record["columns"],
-                marks=Marks.from_json(record["marks"]) if "marks" in record else None,
-                corrected=record.get("corrected", False),
-            )
-            annotations.append(annotation)
-        return annotations
+        labels = [None if label == UNLABELLED else label for label in self.labels.tolist()]
+        return [Annotation.from_record(record, label) for record, label in zip(records, labels, strict=True)]
 
     def source_fields(self) -> dict[str, Any]:
         """The fields of a `Source` that follow from this table."""

@@ -6,74 +6,87 @@ from functools import cache
 
 import numpy as np
 
-from actcache.data.corrections import Correction, unescaped
+from actcache.data.corrections import Correction
 from actcache.data.row import Message, Row
+from actcache.data.sheets import CUT_SHORT, surviving_text, unescaped
 from actcache.data.values import listed, shown
 from actcache.errors import UserError
 from actcache.storage.data_file import conversation_number
+from actcache.storage.guard_labels import GuardLabels
 from actcache.storage.labels import Alignment, Marks, has_marks
 from actcache.storage.store import Exchange, Store
 from actcache.support.seals import digest
 
-CUT_SHORT = " […]"  # ends a text that was too long for a spreadsheet's cell
+Narrowing = Callable[[Correction, list[int]], list[int]]  # of some rows, those whose text is the correction's
 
 
-def find_rows(store: Store, corrections: Sequence[Correction]) -> list[int]:
-    """The row of the store for each correction."""
+def find_rows(name: str, ids: Sequence[str], corrections: Sequence[Correction], with_text: Narrowing) -> list[int]:
+    """The row for each correction, among those of the store or guard with that name."""
     rows_by_id = defaultdict(list)
-    for row, row_id in enumerate(store.ids):
+    for row, row_id in enumerate(ids):
         rows_by_id[row_id].append(row)
-    ids = [each.id if each.id in rows_by_id else unescaped(each.id) for each in corrections]
-    unknown = [each for each, row_id in zip(corrections, ids, strict=True) if row_id not in rows_by_id]
+    wanted = [each.id if each.id in rows_by_id else unescaped(each.id) for each in corrections]
+    unknown = [each for each, row_id in zip(corrections, wanted, strict=True) if row_id not in rows_by_id]
     if unknown:
         raise UserError(
-            f"{unknown[0].place}: {store.name} has no row with the id {shown(unknown[0].id)} "
-            f"(unknown ids: {listed(each.id for each in unknown)}). Correct or remove those rows, or add them with "
-            "actcache extract --append. Nothing was changed."
+            f"{unknown[0].place}: {name} has no row with the id {shown(unknown[0].id)} "
+            f"(unknown ids: {listed(each.id for each in unknown)}). Correct or remove those rows; a new row belongs "
+            "in the data file. Nothing was changed."
         )
-
-    @cache  # files without ids all number their rows from 0, so many corrections may ask about one row
-    def text_digest(row: int) -> str:
-        return digest(_plain(store[row].text))
-
-    found = []
-    for correction, row_id in zip(corrections, ids, strict=True):
-        rows = rows_by_id[row_id]
-        if correction.text is not None:
-            rows = _with_text(store, rows, correction.text, text_digest)
-        elif correction.row is not None:
-            rows = _with_conversation(store, rows, correction.row)
-        found.append(_only_row(store, correction, rows))
-    return found
+    pairs = zip(corrections, wanted, strict=True)
+    return [_only_row(name, correction, with_text(correction, rows_by_id[row_id])) for correction, row_id in pairs]
 
 
-def _only_row(store: Store, correction: Correction, rows: list[int]) -> int:
+def _only_row(name: str, correction: Correction, rows: list[int]) -> int:
     if not rows:
         raise UserError(
-            f"{correction.place}: the text of {shown(correction.id)} is not the one in {store.name}, whose activations "
-            "would not be its own. Restore the text, or extract the changed file to a new store. Nothing was changed."
+            f"{correction.place}: the text of {shown(correction.id)} is not the one in {name}, whose activations "
+            "would not be its own. Restore the text, or remove the row and change it in the data file. "
+            "Nothing was changed."
         )
     if len(rows) > 1:
         raise UserError(
-            f"{correction.place}: the id {shown(correction.id)} is ambiguous, since {len(rows)} rows of {store.name} "
-            "have it. Give whole conversations, which tell such rows apart, or run actcache extract on the data "
-            "file with its ids made unique. Nothing was changed."
+            f"{correction.place}: the id {shown(correction.id)} is ambiguous, since {len(rows)} rows of {name} "
+            "have it. Give whole conversations, which tell such rows apart, or make the ids in the data file "
+            "unique. Nothing was changed."
         )
     return rows[0]
 
 
-def _plain(text: str) -> str:
-    """Spreadsheets change the ends of lines, and drop control characters and a leading apostrophe."""
-    return "".join(filter(str.isprintable, text)).strip().lstrip("' ")
+def rows_in_store(store: Store, corrections: Sequence[Correction]) -> list[int]:
+    @cache  # files without ids all number their rows from 0, so many corrections may ask about one row
+    def digests(row: int) -> set[str]:
+        return set(map(digest, _texts(store[row])))
+
+    def with_text(correction: Correction, rows: list[int]) -> list[int]:
+        if correction.text is None:
+            return _with_conversation(store, rows, correction.row) if correction.row else rows
+        text = surviving_text(correction.text.removesuffix(CUT_SHORT))
+        if correction.text.endswith(CUT_SHORT):
+            return [row for row in rows if any(whole.startswith(text) for whole in _texts(store[row]))]
+        wanted = digest(text)
+        return [row for row in rows if wanted in digests(row)]
+
+    return find_rows(store.name, store.ids, corrections, with_text)
 
 
-def _with_text(store: Store, rows: list[int], text: str, text_digest: Callable[[int], str]) -> list[int]:
-    """Those of the rows whose stored tokens spell the text of a sheet's cell."""
-    if text.endswith(CUT_SHORT):
-        start = _plain(text.removesuffix(CUT_SHORT))
-        return [row for row in rows if _plain(store[row].text).startswith(start)]
-    wanted = digest(_plain(text))
-    return [row for row in rows if text_digest(row) == wanted]
+def rows_in_guard(labels: GuardLabels, corrections: Sequence[Correction]) -> list[int]:
+    def with_text(correction: Correction, rows: list[int]) -> list[int]:
+        if correction.row:
+            wanted = conversation_number(correction.row)
+        elif correction.as_written and correction.as_written.conversation is not None:
+            wanted = correction.as_written.conversation
+        else:
+            return rows
+        whole = [row for row in rows if labels.rows[row].conversation == wanted]
+        return whole or [row for row in rows if labels.rows[row].prompt == wanted]
+
+    return find_rows(str(labels.folder), [row.id for row in labels.annotations], corrections, with_text)
+
+
+def _texts(exchange: Exchange) -> list[str]:
+    """The sheets of release 0.2 have the control tokens too."""
+    return [surviving_text(exchange.plain_text), surviving_text(exchange.text)]
 
 
 def _with_conversation(store: Store, rows: list[int], given: Row) -> list[int]:
@@ -82,7 +95,7 @@ def _with_conversation(store: Store, rows: list[int], given: Row) -> list[int]:
 
     def is_same(exchange: Exchange) -> bool:
         if exchange.table_has_offsets:
-            return exchange.table["conversation"][exchange.row] == wanted
+            return exchange.conversation == wanted
         return _content_starts(exchange, given) is not None
 
     return [row for row in rows if is_same(store[row])]

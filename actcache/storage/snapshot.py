@@ -52,6 +52,10 @@ class Snapshot:
     def annotations(self) -> list[Annotation]:
         return [annotation for table in self.label_tables for annotation in table.annotations]
 
+    @property
+    def ids(self) -> list[str]:
+        return [annotation.id for annotation in self.annotations]
+
     @cached_property
     def _read_statistics(self) -> Read:
         return markers.statistics_unit(self.manifest).reader(self.files)

@@ -17,6 +17,7 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from actcache.data.row import Row
+from actcache.data.sheets import conversation_text
 from actcache.encodings import ENCODINGS, Frame, coordinates_of
 from actcache.errors import UserError
 from actcache.model.reference import Reference
@@ -88,6 +89,16 @@ class Exchange:
     @property
     def text(self) -> str:
         return self.store.tokenizer.decode(self.token_ids, skip_special_tokens=False)
+
+    @property
+    def plain_text(self) -> str:
+        """The conversation as a person would read it, with no control tokens."""
+        return conversation_text(self.store.tokenizer, self.token_ids, self.role_indices.tolist())
+
+    @property
+    def conversation(self) -> int | None:
+        """The `conversation_number` of the row that it was made from, which format 1 did not keep."""
+        return int(self.table["conversation"][self.row]) if self.table_has_offsets else None
 
     def token_labels(self, category: str | None = None) -> np.ndarray | None:
         """For each token 1, 0 or -1 for unknown, as int8; or None if nothing is known of any.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import filelock
 
 from actcache import UserError
+from actcache.data import escaped
 from actcache.support import parse, replace_file
 
 if TYPE_CHECKING:
@@ -132,10 +133,7 @@ class OutputFolder:
 
 
 def _as_plain_text(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
-    return f"'{value}" if is_formula else value
+    return escaped(value) if isinstance(value, str) else value
 
 
 def csv_bytes(table: "pd.DataFrame | Iterable[Mapping[str, Any]]") -> bytes:

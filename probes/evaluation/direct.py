@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actcache.data import Row
+from actcache.data import Row, conversation_text
 from actcache.model import (
     Backbone,
     Forward,
@@ -52,8 +52,12 @@ def score_rows(probes: Sequence[Probe], rows: Sequence[Row], spec: ModelSpec, li
     scores_PE = np.empty((len(probes), len(rows)))
     for numbers, exchanges in zip(with_same_options.values(), renderings, strict=True):
         scores_PE[numbers] = _score_exchanges([probes[number] for number in numbers], exchanges, backbone)
-    stored_ids = [tokens.ids[tokens.opening :].tolist() for tokens in renderings[0]]
-    texts = tokenizer.backend_tokenizer.decode_batch(stored_ids, skip_special_tokens=False)
+    texts = []
+    for tokens in renderings[0]:
+        stored = slice(tokens.opening, None)
+        texts.append(
+            conversation_text(tokenizer.backend_tokenizer, tokens.ids[stored].tolist(), tokens.roles[stored].tolist())
+        )
     return DirectScores(scores_PE=scores_PE, texts=texts)
 
 

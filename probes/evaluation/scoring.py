@@ -10,18 +10,19 @@ import numpy as np
 
 import actcache
 from actcache import Store, UserError
-from actcache.data import DataOptions, read_rows
+from actcache.data import DataOptions, SheetRow, read_rows
 from actcache.settings import LengthLimit
+from actcache.storage import conversation_number
 from actcache.support import replace_file
 from probes.bank import score_store
 from probes.core import Probe, Probes, csv_bytes, load
 from probes.core.identity import model_of
 from probes.core.outputs import new_file
-from probes.evaluation.sheet import Item, labelling_rows
+from probes.evaluation.sheet import labelling_rows
 
 
 class _Outcome(NamedTuple):
-    items: list[Item]
+    items: list[SheetRow]
     scores_PE: np.ndarray
     label_column: str | None
 
@@ -65,7 +66,7 @@ def score(
         spec = model_of(loaded, model, adapter, device, trust_remote_code)
         scored = score_rows(loaded, rows, spec, LengthLimit(max_tokens, too_long))
         items = [
-            Item(id=row.id, label=row.label, label_value=row.label_value, text=text, columns=row.columns)
+            SheetRow(row.id, row.label, row.label_value, text, row.columns, conversation_number(row))
             for row, text in zip(rows, scored.texts, strict=True)
         ]
         label_column = next((row.label_column for row in rows if row.label_column), None)
@@ -93,8 +94,8 @@ def _from_store(probes: Sequence[Probe], store: Store, device: str, with_texts: 
     values = store.column(store.label_column) if store.label_column else [None] * len(store)
     items = []
     for exchange, value in zip(store, values, strict=True):
-        text = exchange.text if with_texts else ""
-        items.append(Item(id=exchange.id, label=exchange.label, label_value=value, text=text, columns=exchange.columns))
+        text = exchange.plain_text if with_texts else ""
+        items.append(SheetRow(exchange.id, exchange.label, value, text, exchange.columns, exchange.conversation))
     return _Outcome(items=items, scores_PE=scores_PE, label_column=store.label_column)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from actcache import Store
 from probes.core import Probe
 from probes.labels.clusters import clusters_from, group_hash, keys_of
-from probes.labels.views import RowsOrStores, joined
+from probes.labels.views import RowsOrStores
 
 EXAMPLES = 3
 
@@ -90,24 +90,3 @@ def overlap_warnings(probes: Sequence[Probe], stores: Sequence[Store]) -> list[s
     uses = {"training or validation": Seen.in_fitting(probes), "calibration": Seen.in_calibration(probes)}
     warnings = [seen.warning(store, data) for store in stores for data, seen in uses.items()]
     return list(dict.fromkeys(filter(None, warnings)))
-
-
-def conflict_warning(stores: Sequence[Store], labels_KE: np.ndarray) -> str | None:
-    """What to say of identical exchanges with opposite labels, if there are any. K counts the targets."""
-    fingerprints = joined(stores, "fingerprint")
-    conflicts: set[int] = set()
-    for labels in labels_KE:
-        conflicts.update(np.intersect1d(fingerprints[labels == 0], fingerprints[labels == 1]).tolist())
-    if not conflicts:
-        return None
-
-    ids = np.array([id for store in stores for id in store.ids], object)
-    examples = []
-    for fingerprint in sorted(conflicts)[:EXAMPLES]:
-        twins = ids[fingerprints == fingerprint][:EXAMPLES]
-        examples.append(" and ".join(f"'{id}'" for id in twins))
-    rows = np.isin(fingerprints, list(conflicts)).sum()
-    return (
-        f"Conflict: {rows} rows are identical exchanges with opposite labels ({'; '.join(examples)}). "
-        "No probe can tell them apart. Correct them with actcache relabel."
-    )

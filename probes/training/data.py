@@ -12,7 +12,7 @@ import numpy as np
 
 from actcache import Store, UserError
 from actcache.settings import ROLES, pick
-from actcache.storage import UNLABELLED, cell_text
+from actcache.storage import UNLABELLED, cell_text, opposite_labels_warning
 from actcache.support import log
 from probes.core import Target
 from probes.labels import (
@@ -26,7 +26,6 @@ from probes.labels import (
     token_labels,
 )
 from probes.labels.categories import rows_in_category, span_targets
-from probes.labels.overlap import conflict_warning
 from probes.labels.splitting import draw, sides_of
 from probes.labels.views import check_column, store_names
 from probes.training.config import FitSettings
@@ -159,7 +158,7 @@ def _warn_of_repeats(selection: Selection) -> None:
     everything = selection.train + selection.val
     trained_on = Seen.of(selection.train)
     warnings = [trained_on.warning(store, "training") for store in selection.val]
-    warnings.append(conflict_warning(everything, _labels(everything, selection.targets)))
+    warnings.append(opposite_labels_warning(everything, _labels(everything, selection.targets)))
     for warning in filter(None, warnings):
         log.warning(warning)
 

@@ -15,8 +15,10 @@ from hypothesis import given, strategies as st
 import actcache
 from actcache import DataOptions, UserError
 from actcache.cli import main
-from actcache.data import Message, Row, Span
+from actcache.data import Message, Row, Ruler, Span, place
+from actcache.data.sources import FORMATS
 from actcache.model import Renderer
+from actcache.storage import opposite_labels_warning
 from actcache.storage.labels import Alignment, Marks
 from actcache.storage.store import Exchange
 from tests import tiny
@@ -234,9 +236,44 @@ def test_extract_does_not_undo_a_relabel(extract, out, caplog):
     actcache.relabel(out, [{"id": "a", "label": 1}, {"id": "d", "label": 0}])
     (out / "attn/codes/c.0.0.0").unlink()
     assert extract().labels.tolist() == [1, 1, 0, 0]
-    edited = [*ROWS[:2], ROWS[2] | {"verdict": "wild"}, ROWS[3]]
-    assert extract(edited).labels.tolist() == [0, 1, 1, 0]
-    assert "replace those that actcache relabel gave to 'a'." in caplog.text
+    edited = [ROWS[0] | {"verdict": "tame", "size": 4}, ROWS[1], ROWS[2] | {"verdict": "wild"}, ROWS[3]]
+    store = extract(edited)
+    assert (store.labels.tolist(), store[0].columns) == ([1, 1, 1, 0], {"verdict": "wild", "topic": "pets", "size": 4})
+    assert "replace those" not in caplog.text
+    assert extract([*edited[:3], ROWS[3] | {"verdict": "wild"}]).labels.tolist() == [1, 1, 1, 1]
+    assert "replace those that actcache relabel gave to 'd'." in caplog.text
+
+
+def test_a_correction_that_the_file_has_taken_over_is_the_files_to_change(extract, out):
+    actcache.relabel(out, [{"id": "a", "label": 1}])
+    assert extract([ROWS[0] | {"verdict": "wild"}, *ROWS[1:]])[0].label == 1
+    assert extract([ROWS[0] | {"size": 5}, *ROWS[1:]])[0].label == 0
+
+
+def test_a_text_that_was_cut_short_finds_only_the_rows_that_begin_with_it(extract, tmp_path):
+    store = extract([{"id": "same", "text": text} for text in ("a cat sat", "a dog sat")], tmp_path / "cut", None)
+    sheet = [{"id": "same", "label": 1, "exchange_text": "User: a dog […]"}]
+    assert actcache.relabel(store, sheet).labels.tolist() == [-1, 1]
+    with pytest.raises(UserError, match="the text of 'same'"):
+        actcache.relabel(store, [sheet[0] | {"exchange_text": "User: a rat […]"}])
+
+
+def test_the_file_is_read_once(out, tmp_path, monkeypatch):
+    path = write_csv(tmp_path / "new.csv", [{"id": "a", "verdict": "wild", "topic": ""}])
+    reads = []
+    read = FORMATS["csv"]
+    monkeypatch.setitem(FORMATS, "csv", lambda *arguments: reads.append(1) or read(*arguments))
+    assert (actcache.relabel(out, path)[0].label, len(reads)) == (1, 1)
+
+
+def test_a_correction_reaches_the_copies_of_a_row_in_contexts(extract, tmp_path):
+    rows = [Row(name, (Message("user", f"a {name}"),), 0) for name in ("cat", "dog")]
+    placed = place(rows, [Row("c", (Message("user", "the sun is up " * 9),))], Ruler(len), tokens=200, seed=0)
+    store = extract(placed, tmp_path / "placed", data_options=None)
+    after = actcache.relabel(store, [{"id": "dog", "label": 1, "note": "mine"}])
+    is_dog = [source == "dog" for source in store.column("placed_row")]
+    assert sum(is_dog) == 3 and after.labels.tolist() == is_dog == [note == "mine" for note in after.column("note")]
+    assert after.column("placement") == store.column("placement")
 
 
 def test_corrections_stay_with_their_id_when_equal_conversations_change_places(extract, tmp_path):
@@ -250,12 +287,19 @@ def test_corrections_stay_with_their_id_when_equal_conversations_change_places(e
 
 def test_identical_exchanges_with_opposite_labels_are_reported(extract, out, caplog):
     extract([{"id": "twin", "text": "a cat", "label": 1}], data_options=None, append=True)
-    assert "2 rows are identical to another with the opposite label: 'a', 'twin'" in caplog.text
+    assert "2 rows are identical exchanges with opposite labels ('a' and 'twin')" in caplog.text
     caplog.clear()
     actcache.relabel(out, [{"id": "twin", "label": 0}])
     assert "opposite" not in caplog.text
     actcache.relabel(out, [{"id": "a", "label": 1}])
-    assert "opposite label: 'a', 'twin'" in caplog.text
+    assert "opposite labels ('a' and 'twin')" in caplog.text
+
+
+def test_sampled_replies_do_not_hide_opposite_labels(extract, tmp_path, caplog):
+    rows = [{"id": name, "text": "a cat", "label": label} for name, label in (("x", 0), ("y", 1))]
+    store = extract(rows, tmp_path / "sampled", data_options=None, reply=6, temperature=2.0)
+    warning = opposite_labels_warning([store], store.labels[None])
+    assert store[0].token_ids != store[1].token_ids and "('x' and 'y')" in warning and warning in caplog.text
 
 
 def test_append_inherits_the_stores_settings(extract, tmp_path):

@@ -50,7 +50,7 @@ def test_a_store_and_its_file_give_the_same_table(run, model, tmp_path):
     ]
     assert scores_of(stored) == pytest.approx(scores_of(direct), abs=0.1)
     texts = {row["id"]: row["exchange_text"] for row in probes.score(chosen[0], rows, to_label=True, device="cpu")}
-    assert texts == {exchange.id: exchange.text for exchange in store}
+    assert texts == {exchange.id: exchange.plain_text for exchange in store}
     with pytest.raises(UserError, match="scored as it was extracted"):
         probes.score(chosen, store, max_tokens=4)
 
@@ -72,7 +72,7 @@ def test_the_sheet_starts_with_the_rows_nearest_the_threshold(probe, stores):
     threshold = float(np.quantile(list(scores.values()), 0.7))
     sheet = probes.score(with_threshold(probe, threshold), store, to_label=True, device="cpu")
     assert [row["id"] for row in sheet] == sorted(scores, key=lambda id: abs(scores[id] - threshold))
-    assert list(sheet[0]) == ["id", "priority", "flagged", "label", "exchange_text", "language", "score"]
+    assert list(sheet[0]) == ["id", "priority", "flagged", "label", "exchange_text", "language", "score", "as_written"]
     assert all(row["flagged"] == (scores[row["id"]] > threshold) for row in sheet)
 
 
@@ -129,7 +129,7 @@ def test_the_sheet_goes_back_into_relabel(run, model, tmp_path, name, save):
     after = actcache.open(location)
     assert after.ids == ODD_IDS and after.labels.tolist() == [0, 1, 0, 1, 0, 1, 0]
     assert {name: after.column(name) for name in columns} == columns
-    assert not {"priority", "flagged", "score", "exchange_text"} & set(after.column_names)
+    assert not {"priority", "flagged", "score", "exchange_text", "as_written"} & set(after.column_names)
 
 
 def test_stores_are_evaluated_scored_and_explained_without_a_model_library():
