@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actcache import Store, UserError
+from actcache import Store
 from actcache.settings import ROLES
 from actcache.storage import Chunk
 from probes.core.features import Features
@@ -43,13 +43,11 @@ class Corpus:
         self.first_chunk = self.start // chunk_tokens
         self.last_chunk = (self.start + self.stored - 1) // chunk_tokens
         self.is_read_N: np.ndarray | None = None  # None if every token is
-        self.lengths = self.stored  # how many of each exchange's tokens are read
+        self.lengths = self.stored  # how many of each exchange's tokens are read, which may be none
         if features.roles != ROLES:
             self._restrict(features.keeps(self.roles_N))
-            self._refuse_empty(f"no token with the role {' or '.join(features.roles)}. Fit with more --roles, or leave")
         if prompts_only:
             self._restrict(self._prompt_tokens())
-            self._refuse_empty("no prompt that the probe reads, so a prompts-only probe cannot score them. Leave")
 
     def __len__(self) -> int:
         return len(self.start)
@@ -99,15 +97,6 @@ class Corpus:
         for first, stored in zip(self.first_token.tolist(), self.stored.tolist(), strict=True):
             in_prompt_N[first : first + prompt_length(self.roles_N[first : first + stored])] = True
         return in_prompt_N
-
-    def _refuse_empty(self, complaint: str) -> None:
-        for number, store in enumerate(self.stores):
-            empty = np.flatnonzero(self.lengths[self.store_of == number] == 0)
-            if len(empty):
-                raise UserError(
-                    f"{len(empty)} exchanges of {store.name}, such as '{store[empty[0]].id}', "
-                    f"have {complaint} those rows out."
-                )
 
 
 @dataclass(frozen=True)

@@ -42,11 +42,6 @@ def check_features(features: Features, store: Store, model: ModelIdentity) -> No
         )
 
 
-def token_counts(features: Features, store: Store) -> np.ndarray:
-    """How many tokens of each exchange are read. An exchange with none is refused."""
-    return Corpus([store], features).lengths
-
-
 def check_store(probes: Sequence[Probe], store: Store) -> None:
     """Refuse a store on which any of the probes would not get its true score."""
     for features in dict.fromkeys(probe.features for probe in probes):
@@ -73,7 +68,7 @@ def _too_narrow(probe: Probe, store: Store) -> str:
 class Scores(NamedTuple):
     """Arrays [probes, exchanges], NaN where a measure does not apply."""
 
-    score: np.ndarray
+    score: np.ndarray  # minus infinity where the probe reads no token, so that it never flags
     flagged_at: np.ndarray  # tokens read when a calibrated streaming probe first flags
     logit_variance: np.ndarray  # of the windows
     probability_variance: np.ndarray
@@ -112,7 +107,7 @@ def score_store(
         else:
             table_PEM = score(store, bar)
     scores = Scores(*np.moveaxis(table_PEM.astype(float), 2, 0))
-    if not np.isfinite(scores.score).all():
+    if not (scores.score < np.inf).all():
         raise UserError(f"A probe gave a non-finite score on {store.name}. Fit it again with a lower --lr.")
     return scores
 
@@ -121,7 +116,8 @@ def _score_table(
     probes: Sequence[Probe], device: str, prompts_only: bool, store: Store, bar: tqdm | None = None
 ) -> np.ndarray:
     """[P, E, the fields of `Scores`]."""
-    table_PEM = np.empty((len(probes), len(store), len(Scores._fields)), np.float32)
+    table_PEM = np.full((len(probes), len(store), len(Scores._fields)), np.nan, np.float32)
+    table_PEM[..., Scores._fields.index("score")] = -np.inf
     thresholds = np.array([np.inf if probe.threshold is None else probe.threshold for probe in probes], np.float32)
     for plan in plan_passes(probes, store, prompts_only):
         for seen in run_pass(plan, probes, pick_device(device)):
@@ -240,7 +236,7 @@ def run_pass(plan: Pass, probes: Sequence[Probe], device: torch.device) -> Itera
         folds = [bank.fold(corpus.stores[0].files.location) for bank in banks]
         columns = sum(len(bank.weights.bias) for bank in banks)
         limits = BlockLimits(chunks=loader.window, tokens=block_tokens(device, columns, probes=len(entries)))
-        for loaded in loader.stream(corpus, sampler.in_order(np.ones(len(corpus), bool), limits)):
+        for loaded in loader.stream(corpus, sampler.in_order(corpus.lengths > 0, limits)):
             batches = Batches(corpus, loaded, device, with_roles=any(bank.needs_roles for bank in banks))
             for bank, numbers, fold in zip(banks, shares, folds, strict=True):
                 yield BlockValues(

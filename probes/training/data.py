@@ -14,7 +14,8 @@ from actcache import Store, UserError
 from actcache.settings import ROLES, pick
 from actcache.storage import UNLABELLED, cell_text, opposite_labels_warning
 from actcache.support import log
-from probes.core import Target
+from probes.bank.sampler import Corpus
+from probes.core import Features, Target
 from probes.labels import (
     Seen,
     category_targets,
@@ -48,8 +49,8 @@ class Selection:
     targets: list[Target]
 
 
-def select(stores: list[Store], val_stores: list[Store], settings: FitSettings) -> Selection:
-    """Apply `where`, leave out unlabelled rows, hold some out if there are no `val_stores`, and apply `limit`."""
+def select(stores: list[Store], val_stores: list[Store], settings: FitSettings, features: Features) -> Selection:
+    """Apply `where`, leave out rows with no label or no token to read, hold some out if need be, and apply `limit`."""
     base = settings.applied_to(Target())
     check_target(stores + val_stores, base)
     train_E = _matching(stores, settings.where, "training")
@@ -59,6 +60,7 @@ def select(stores: list[Store], val_stores: list[Store], settings: FitSettings) 
 
     labels_KE = _labels(stores, targets)
     train_E = _labelled(stores, train_E, labels_KE, "training")
+    train_E = _readable(stores, train_E, features, "training")
     classes_KE = np.concatenate([labels_KE == 1, labels_KE == 0])
     if settings.limit is not None and settings.limit > train_E.sum():
         raise UserError(
@@ -68,7 +70,7 @@ def select(stores: list[Store], val_stores: list[Store], settings: FitSettings) 
     if val_stores:
         val_E = _matching(val_stores, settings.where, "validation")
         val_E = _labelled(val_stores, val_E, _labels(val_stores, targets), "validation")
-        val = select_rows(val_stores, val_E)
+        val = select_rows(val_stores, _readable(val_stores, val_E, features, "validation"))
     else:
         train_E, held_E = _hold_out(stores, train_E, classes_KE, settings.shuffle_seed)
         val = select_rows(stores, _limited_validation(stores, held_E, classes_KE, settings))
@@ -114,6 +116,18 @@ def _labelled(stores: Sequence[Store], rows_E: np.ndarray, labels_KE: np.ndarray
     if unlabelled:
         log.warning(f"Leaving out {unlabelled:,} unlabelled rows of the {rows_E.sum():,} in the {side} data.")
     return labelled_E
+
+
+def _readable(stores: Sequence[Store], rows_E: np.ndarray, features: Features, side: str) -> np.ndarray:
+    """Those of the rows that have a token with one of the roles."""
+    readable_E = rows_E & (Corpus(stores, features).lengths > 0)
+    lack = f"no token with the role {' or '.join(features.roles)}"
+    if not readable_E.any():
+        raise UserError(f"The {side} rows of {store_names(stores)} have {lack}. Fit with more --roles.")
+    unread = rows_E.sum() - readable_E.sum()
+    if unread:
+        log.warning(f"Leaving out {unread:,} of the {rows_E.sum():,} {side} rows, which have {lack}.")
+    return readable_E
 
 
 def _hold_out(

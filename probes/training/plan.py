@@ -18,7 +18,7 @@ from actcache.settings import ROLES, check_choice, pick, pick_layers
 from actcache.storage import Stores, open_all
 from actcache.support import digest, log
 from probes.aggregators import AGGREGATORS, DEFAULT_AGGREGATORS, Aggregator, Token
-from probes.bank.scoring import check_features, token_counts
+from probes.bank.scoring import check_features
 from probes.bank.space import FeatureSpace
 from probes.core import Features, Target, pick_sites
 from probes.labels import joined_labels, token_labels
@@ -216,8 +216,11 @@ def _digest_labels(stores: list[Store], target: Target, of_tokens: bool) -> str:
 def plan_fit(stores: Stores, val: Stores | None, settings: FitSettings) -> FitPlan:
     """Check the stores against the settings, choose the rows, and list the probes. Warnings go to the log."""
     variants = variants_of(settings)
-    selection = select(open_all(stores), open_all(val) if val else [], settings)
-    all_features = _features(selection, settings)
+    opened = open_all(stores)
+    all_features = _features(opened[0], settings)
+    selection = select(opened, open_all(val) if val else [], settings, all_features[0])
+    for store, features in product(selection.train + selection.val, all_features):
+        check_features(features, store, opened[0].model)
     rank = FeatureSpace.of(selection.train + selection.val, all_features[0], settings.rank).rank
     targets = _targets(selection, settings, variants)
 
@@ -251,17 +254,11 @@ def plan_fit(stores: Stores, val: Stores | None, settings: FitSettings) -> FitPl
     return FitPlan(train=selection.train, val=selection.val, recipe=recipe, rank=rank, specs=specs)
 
 
-def _features(selection: Selection, settings: FitSettings) -> list[Features]:
-    """What each bank reads. Every store must have it."""
-    first = selection.train[0]
-    layers = first.layers if settings.each_layer else pick_layers(settings.layers, first.layers)
+def _features(store: Store, settings: FitSettings) -> list[Features]:
+    """What each bank reads."""
+    layers = store.layers if settings.each_layer else pick_layers(settings.layers, store.layers)
     roles = pick("role", settings.roles, ROLES)
-    all_features = [Features(site, tuple(layers), roles) for site in pick_sites(settings.sites or first.sites)]
-    for store in selection.train + selection.val:
-        for features in all_features:
-            check_features(features, store, first.model)
-        token_counts(all_features[0], store)  # refuses an exchange that has none of the roles
-    return all_features
+    return [Features(site, tuple(layers), roles) for site in pick_sites(settings.sites or store.sites)]
 
 
 def _targets(selection: Selection, settings: FitSettings, variants: list[Variant]) -> dict[Variant, list[Target]]:

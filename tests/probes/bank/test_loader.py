@@ -10,8 +10,9 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
-from actcache import DamagedStoreError, Store, UserError, Workers
+from actcache import DamagedStoreError, UserError, Workers
 from actcache.storage import Chunk, ChunkReader, Copies, memory, pooling
+from actcache.storage.snapshot import Snapshot
 from probes.bank import loader, sampler
 from probes.bank.loader import Budget, choose_budget
 from probes.bank.sampler import BlockLimits, Corpus, Sampler
@@ -36,14 +37,14 @@ def small_windows():
 def fetches(monkeypatch):
     """How often each chunk is read from its store."""
     counts = Counter()
-    fetch = Store.fetch_chunk
+    fetch = Snapshot.fetch_chunk
 
     def counting(store, site, chunk, layers=None):
         assert threading.current_thread() is not threading.main_thread()
-        counts[store.name, chunk] += 1
+        counts[store.files.location, chunk] += 1
         return fetch(store, site, chunk, layers)
 
-    monkeypatch.setattr(Store, "fetch_chunk", counting)
+    monkeypatch.setattr(Snapshot, "fetch_chunk", counting)
     return counts
 
 
@@ -122,7 +123,7 @@ def test_the_reader_gives_chunks_in_order_and_can_be_left_or_fail_in_mid_pass(st
         for chunk, (codes, scales) in zip(chunks, reader.read(chunks), strict=True):
             acts = coding.frame.restore(coding.values(codes, scales.T).transpose(0, 1))
             torch.testing.assert_close(acts, store.decode("mlp", 256 * chunk.number, 256 * chunk.number + 256)[:, ::2])
-        monkeypatch.setattr(Store, "fetch_chunk", lambda *_: (_ for _ in ()).throw(DamagedStoreError("damaged")))
+        monkeypatch.setattr(Snapshot, "fetch_chunk", lambda *_: (_ for _ in ()).throw(DamagedStoreError("damaged")))
         with pytest.raises(DamagedStoreError):
             list(reader.read(chunks))
 

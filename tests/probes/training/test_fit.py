@@ -323,6 +323,16 @@ def test_rows_are_chosen_without_extracting_again(stores, tmp_path):
     assert np.isin(probe.trained_on, stores["train"].where({"language": "French"}).array("fingerprint")).all()
 
 
+def test_rows_of_which_a_probe_reads_nothing_do_not_train_it_and_are_never_flagged(stores, tmp_path, caplog):
+    fitted = probes.fit(stores["train"], tmp_path, val=stores["val"], roles="assistant", **QUICK)
+    assert "Leaving out 64 of the 96 training rows, which have no token with the role assistant" in caplog.text
+    has_reply = stores["val"].array("has_reply")
+    scores = score_store(fitted, stores["val"]).score
+    assert np.isneginf(scores[:, ~has_reply]).all()
+    np.testing.assert_allclose(scores[0, has_reply], fitted[0].validation_scores, atol=0.05)
+    assert np.isneginf(score_store(fitted, stores["val"].select([1, 2])).score).all()
+
+
 def test_overlap_is_reported(stores, tmp_path, caplog):
     probes.fit(stores["train"], tmp_path, val=stores["train"].select(np.arange(6)), **QUICK)
     assert "6 of the 6 exchanges of train ('r0-0', 'r0-1', 'r0-2') also occur in the training data" in caplog.text
@@ -337,7 +347,7 @@ def test_overlap_is_reported(stores, tmp_path, caplog):
         ({"k": 0}, "k must be above 0"),
         ({"tau": 2}, "None of the aggregators"),
         ({"layers": "7"}, "no layer 7"),
-        ({"roles": "assistant"}, "no token with the role assistant"),
+        ({"roles": "tool"}, "no token with the role tool"),
         ({"memory": "8"}, "with its unit"),
         ({"epochs": 0}, "epochs must be above 0"),
         ({"epoch": 3}, "Did you mean 'epochs'"),
