@@ -15,8 +15,8 @@ import probes
 from actcache import Store, Workers
 from actcache.data.row import Row
 from actcache.extraction.estimate import USUAL_RANK
+from actcache.model.checkpoint import LanguageModel
 from actcache.model.forward import Backbone
-from actcache.model.language_model import LanguageModel
 from actcache.model.loading import load_model, pick_dtype
 from actcache.model.tokens import Tokens
 from actcache.settings import LengthLimit, ModelSpec

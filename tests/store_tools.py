@@ -11,7 +11,7 @@ import pytest
 
 import actcache
 from actcache.extraction import runner
-from actcache.model import language_model
+from actcache.model import checkpoint
 from actcache.storage import arrays, chunks
 from actcache.storage.files import LOCK, Folder
 
@@ -23,8 +23,8 @@ _METADATA = cache(arrays.metadata)
 def speed_up(monkeypatch):
     """For tests that extract many times."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(language_model, "load_tokenizer", cache(language_model.load_tokenizer))
-    monkeypatch.setattr(language_model, "load_config", cache(language_model.load_config))
+    monkeypatch.setattr(checkpoint, "load_tokenizer", cache(checkpoint.load_tokenizer))
+    monkeypatch.setattr(checkpoint, "load_config", cache(checkpoint.load_config))
     monkeypatch.setattr(runner, "check_config", cache(runner.check_config))
     monkeypatch.setattr(arrays, "metadata", _METADATA)
     monkeypatch.setattr(chunks, "metadata", _METADATA)

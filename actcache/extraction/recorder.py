@@ -12,6 +12,7 @@ from torch import Tensor
 
 from actcache.encodings import ENCODINGS, Encoder, Frame, deviation_of, signs_of
 from actcache.errors import UserError
+from actcache.model.checkpoint import load_checkpoint
 from actcache.model.forward import Backbone, Forward
 from actcache.model.identity import identify
 from actcache.model.loading import load_model, weight_signature, without_adapter
@@ -162,7 +163,9 @@ class Recorder:
             changes = self.contents.changes(replace(self.contents, model=identify(spec)))
             if changes:
                 raise UserError(f"A worker sees other model files: {'; '.join(changes)}. Give all the same copy.")
-            _loaded[key] = _Loaded(Backbone(load_model(spec)))
+            model = load_model(spec)
+            model.generation_config = load_checkpoint(spec).generation_config
+            _loaded[key] = _Loaded(Backbone(model))
         return _loaded[key]
 
     @_explaining_memory()

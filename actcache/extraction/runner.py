@@ -13,7 +13,7 @@ import numpy as np
 from actcache.data.row import has_reply
 from actcache.errors import UserError
 from actcache.extraction.recorder import Calibration, Recorder, Reply
-from actcache.model.language_model import LanguageModel
+from actcache.model.checkpoint import LanguageModel
 from actcache.model.loading import check_config, pick_dtype
 from actcache.model.record import Sampling
 from actcache.model.reference import fixed_exchanges, reference_ids

@@ -1,3 +1,11 @@
+from .checkpoint import (
+    PLAIN_DECODING as PLAIN_DECODING,
+    Checkpoint as Checkpoint,
+    LanguageModel as LanguageModel,
+    load_checkpoint as load_checkpoint,
+    load_tokenizer as load_tokenizer,
+    with_template as with_template,
+)
 from .configs import caps_attention as caps_attention, context_of as context_of, rope_switch as rope_switch
 from .files import adapter_folder as adapter_folder, config_folder as config_folder
 from .forward import (
@@ -9,16 +17,15 @@ from .forward import (
     padded_ids as padded_ids,
 )
 from .identity import (
+    chat_template_of as chat_template_of,
     file_digest as file_digest,
     identify as identify,
     is_adapter_of as is_adapter_of,
     model_key as model_key,
 )
-from .language_model import LanguageModel as LanguageModel
 from .loading import (
     load_config as load_config,
     load_model as load_model,
-    load_tokenizer as load_tokenizer,
     pick_dtype as pick_dtype,
     weight_signature as weight_signature,
     without_adapter as without_adapter,

@@ -24,6 +24,7 @@ TOKENIZER_FILES = (
     "merges.txt",
 )
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"  # where some multimodal models keep their only template
 SMALL_FILES = ("*config.json", "*.py", "*.safetensors.index.json", *TOKENIZER_FILES)
 USUAL_WEIGHTS = "model*.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -88,6 +89,21 @@ def tokenizer_folder(spec: ModelSpec) -> Path:
     """As `config_folder`, with the templates that some models keep in a subfolder, such as one for tools."""
     commit = config_folder(spec).name
     return locate(spec.name, commit, ["config.json", NAMED_TEMPLATES], subfolders=True)
+
+
+def chat_template_in(folder: Path) -> str | dict[str, str]:
+    """The chat template in a model's files, or several by their names. It is empty if there is none."""
+    named = {path.stem: path for path in matching(folder, [NAMED_TEMPLATES])}
+    if (folder / "chat_template.jinja").exists():
+        named["default"] = folder / "chat_template.jinja"
+    if named:
+        templates = {name: path.read_text(encoding="utf-8", errors="replace") for name, path in named.items()}
+        return templates["default"] if list(templates) == ["default"] else templates
+    for name in ("tokenizer_config.json", PROCESSOR_TEMPLATE):
+        template = read_json(folder / name).get("chat_template") if (folder / name).exists() else None
+        if template:
+            return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
+    return ""
 
 
 def weight_names(folder: Path) -> list[str]:

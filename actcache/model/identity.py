@@ -100,9 +100,8 @@ def identify(spec: ModelSpec) -> ModelIdentity:
     shards = [folder / name for name in files.weight_names(folder)]
     usual_shards = files.matching(folder, [files.USUAL_WEIGHTS]) or shards
     code = _own_code(folder) + files.matching(folder, [files.NAMED_TEMPLATES])
-    tokenizer = files.matching(folder, files.TOKENIZER_FILES)
     adapter = _adapter_files(spec.adapter)
-    digests = _digests_by_path([*shards, *usual_shards, *code, *tokenizer, *adapter])
+    digests = _digests_by_path([*shards, *usual_shards, *code, *adapter])
 
     def sampled(paths: Sequence[Path]) -> str:
         return digest([digests[path].sampled for path in paths])
@@ -115,11 +114,26 @@ def identify(spec: ModelSpec) -> ModelIdentity:
         revision=None if files.is_local(spec.name) else folder.name,
         weights=digest(config, sampled(usual_shards)),
         content=digest(config, whole(shards), whole(code), [path.name for path in code]),
-        template=sampled(tokenizer),
+        template=_tokenizer_digest(folder),
         adapter_name=files.findable(spec.adapter) if spec.adapter else None,
         adapter=sampled(adapter) if adapter else None,
         adapter_content=whole(adapter) if adapter else None,
+        chat_template=files.chat_template_in(folder),
     )
+
+
+def chat_template_of(identity: ModelIdentity) -> str | dict[str, str] | None:
+    """The template that it records, or else that of its folder if that is unchanged. None if there is no telling."""
+    if identity.chat_template is not None:
+        return identity.chat_template
+    folder = Path(identity.name)
+    if folder.is_dir() and _tokenizer_digest(folder) == identity.template:
+        return files.chat_template_in(folder)
+    return None
+
+
+def _tokenizer_digest(folder: Path) -> str:
+    return digest([digests_of(path).sampled for path in files.matching(folder, files.TOKENIZER_FILES)])
 
 
 def model_key(spec: ModelSpec) -> str:

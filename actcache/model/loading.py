@@ -1,4 +1,4 @@
-"""Loading a tokenizer, a config, or a model with its adapter, so that nothing is silently left out."""
+"""Loading a config, or a model with its adapter, so that nothing is silently left out."""
 
 import hashlib
 import re
@@ -19,8 +19,6 @@ from actcache.model.files import (
     ADAPTER_WEIGHTS,
     adapter_folder,
     config_folder,
-    read_json,
-    tokenizer_folder,
     weights_folder,
 )
 from actcache.model.sites import decoder_layers, tap_of, unsupported
@@ -59,7 +57,7 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:400]
 
 
-def _whole_config(spec: ModelSpec) -> Any:
+def whole_config(spec: ModelSpec) -> Any:
     with loading(spec.name):
         config = transformers.AutoConfig.from_pretrained(config_folder(spec), trust_remote_code=spec.trust_remote_code)
     if config.is_encoder_decoder:
@@ -71,27 +69,7 @@ def _whole_config(spec: ModelSpec) -> Any:
 
 def load_config(spec: ModelSpec) -> Any:
     """The config of the text model, which is all of a model that reads only text."""
-    return _whole_config(spec).get_text_config()
-
-
-def load_generation_config(spec: ModelSpec) -> Any:
-    folder = config_folder(spec)
-    with loading(spec.name):
-        if (folder / "generation_config.json").exists():
-            return transformers.GenerationConfig.from_pretrained(folder)
-        return transformers.GenerationConfig.from_model_config(_whole_config(spec))
-
-
-def load_tokenizer(spec: ModelSpec) -> Any:
-    folder = tokenizer_folder(spec)
-    with loading(spec.name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
-    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
-        raise UserError(f"{spec.name} has no usable tokenizer.json. Save its tokenizer beside the weights.")
-    of_processor = folder / "chat_template.json"  # where some multimodal models keep their only template
-    if not tokenizer.chat_template and of_processor.exists():
-        tokenizer.chat_template = read_json(of_processor).get("chat_template")
-    return tokenizer
+    return whole_config(spec).get_text_config()
 
 
 def pick_dtype(spec: ModelSpec, config: Any) -> str:
@@ -107,7 +85,7 @@ def pick_dtype(spec: ModelSpec, config: Any) -> str:
 
 
 def _config_to_load(spec: ModelSpec) -> Any:
-    config = _whole_config(spec)
+    config = whole_config(spec)
     if config.model_type not in TEXT_SIDE_ONLY:
         return config
     text = config.get_text_config()
@@ -142,7 +120,7 @@ def model_bytes(spec: ModelSpec, config: Any) -> int:
 
 def check_config(spec: ModelSpec, sites: Sequence[str]) -> None:
     """Refuse whatever the model's and the adapter's configs show to be unusable. No weights of the model are read."""
-    _check_quantisation(spec, _whole_config(spec))
+    _check_quantisation(spec, whole_config(spec))
     model = empty_model(spec)
     config = model.config.get_text_config()
     for layer in decoder_layers(model):

@@ -1,6 +1,6 @@
 """What stores and probe files record about their model. Importing this needs neither torch nor transformers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from actcache.errors import UserError
@@ -24,6 +24,8 @@ class ModelIdentity:
     adapter: str | None  # digest of the adapter, or of samples of a large one
     content: str | None = None  # digest of every byte of the config, weights and code; format 1 has none
     adapter_content: str | None = None  # the same for the adapter
+    # Its text, or several by their names. It is empty if the model has none, and None in a file that does not say.
+    chat_template: str | dict[str, str] | None = field(default=None, compare=False, repr=False)
 
 
 def same_model(first: ModelIdentity, second: ModelIdentity) -> bool:

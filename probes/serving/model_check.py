@@ -6,7 +6,16 @@ from typing import Any
 import torch
 
 from actcache import UserError
-from actcache.model import Reference, caps_attention, check_hooks, reference_of, weight_signature, without_adapter
+from actcache.model import (
+    Reference,
+    Renderer,
+    caps_attention,
+    chat_template_of,
+    check_hooks,
+    reference_of,
+    weight_signature,
+    without_adapter,
+)
 from actcache.support import log
 from probes.core.identity import check_behaviour, logits_on
 from probes.core.probe import Probe
@@ -64,6 +73,17 @@ def _check_signature(causal_lm: Any, probe: Probe) -> None:
         )
     if weight_signature(causal_lm) != probe.signature:
         raise _another_model(probe, OVERRIDE)
+
+
+def check_template(probes: Sequence[Probe], renderer: Renderer) -> None:
+    """Refuse a chat template that gives the model other tokens than the one that the probes were trained with."""
+    for probe in probes:
+        trained_with = chat_template_of(probe.model)
+        if trained_with is not None and not renderer.renders_like(trained_with):
+            raise UserError(
+                f"{probe.name} was trained with another chat template, which renders conversations differently. "
+                f"Serve the template that {probe.model.name} had then, or extract and fit again with this one."
+            )
 
 
 def compare_adapters(causal_lm: Any, probes: Sequence[Probe]) -> None:

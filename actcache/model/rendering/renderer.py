@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from actcache.data.row import Row, has_reply
+from actcache.data.row import Message, Row, has_reply
 from actcache.errors import UserError
 from actcache.model.rendering import dropped, length, text_forms
 from actcache.model.rendering.encoder import TextEncoder
@@ -24,6 +24,18 @@ from actcache.model.rendering.text_forms import THINK_TAGS
 from actcache.model.tokens import Tokens
 from actcache.settings import ROLES, LengthLimit
 from actcache.support.terminal import log, progress
+
+# Templates differ in what they trim and escape, and in what they keep of names and earlier reasoning.
+AWKWARD_ROW = Row(
+    "sample",
+    (
+        Message("user", ' "Café" <b>\n', name="Ann"),
+        Message("assistant", "<think>a</think> b\n"),
+        Message("user", "c"),
+        Message("assistant", "d", reasoning="e"),
+        Message("user", "f"),
+    ),
+)
 
 
 class Renderer:
@@ -108,6 +120,21 @@ class Renderer:
         """The opening and each token's role, in unpadded ids that this template gave on any day."""
         reader = self._id_readers(json.dumps(self.template_options))
         return reader.read(np.array(ids).clip(-1, np.iinfo(np.int32).max).astype(np.int32))
+
+    def renders_like(self, chat_template: str | dict[str, str]) -> bool:
+        """Whether that template gives the same ids as this one, for prompts of many kinds."""
+        if chat_template == (self.tokenizer.chat_template or ""):
+            return True
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = chat_template or None
+        other = Renderer(tokenizer).with_options(self.template_options)
+        rows = [*sample_rows(self._template.switches), AWKWARD_ROW]
+        return all(self._prompt_ids(row) == other._prompt_ids(row) for row in rows)
+
+    def _prompt_ids(self, row: Row) -> list[int] | None:
+        with suppress(UserError):
+            return self.render(row, generation_prompt=True, live=False).ids.tolist()
+        return None
 
     def differs_from_version_1(self, row: Row) -> bool:
         """Whether version 1 of the rendering may have given this row other ids or roles. It errs towards yes."""

@@ -6,10 +6,8 @@ has to be decided is where, between two messages, the closing of one ends and th
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -17,12 +15,11 @@ from actcache.data.row import Row
 from actcache.model.rendering.encoder import EncodedText, TextEncoder
 from actcache.model.rendering.pieces import LocatedPiece, PieceKind, any_of
 from actcache.model.rendering.template import (
-    TRIAL_CALL,
-    TRIAL_WORD,
+    TRIAL_REPLY,
+    TRIAL_TOOL_USE,
+    TRIAL_USER,
     ChatTemplate,
     RenderMode,
-    TemplateInput,
-    TemplateRefusal,
 )
 from actcache.model.tokens import ASSISTANT, NO_MESSAGE, Tokens
 from actcache.settings import ROLES
@@ -45,29 +42,18 @@ class TurnLayout:
 
 
 def layout_of(template: ChatTemplate, encoder: TextEncoder) -> TurnLayout:
-    def texts_after(*messages: dict[str, Any], generation_prompt: bool = False) -> list[str]:
-        """What the template writes after the content of each message, or nothing if it does not print them all."""
-        count = sum(message["content"] == TRIAL_WORD for message in messages)
-        with suppress(TemplateRefusal):
-            text = template.apply(TemplateInput(list(messages)), RenderMode(generation_prompt=generation_prompt))
-            texts = text.split(TRIAL_WORD)[1:]
-            if len(texts) == count:
-                return texts
-        return [""] * count
-
-    user = {"role": "user", "content": TRIAL_WORD}
-    assistant = {"role": "assistant", "content": TRIAL_WORD}
-    call = {"role": "assistant", "content": "", "tool_calls": [TRIAL_CALL]}
-    result = {"role": "tool", "content": TRIAL_WORD, "tool_call_id": TRIAL_CALL["id"]}
     controls = any_of(encoder.control_ids)
     special_ids = set(encoder.special_ids)
     specials = any_of(control for control, id in encoder.control_ids.items() if id in special_ids)
-    closings = {"user": texts_after(user)[-1], "assistant": texts_after(user, assistant)[-1]}
+    closings = {
+        "user": template.texts_after(TRIAL_USER)[-1],
+        "assistant": template.texts_after(TRIAL_USER, TRIAL_REPLY)[-1],
+    }
     closing_controls = set(controls.findall("".join(closings.values())))
 
     headers = {name for name in encoder.control_ids if _NAMES_A_ROLE.fullmatch(name) or name in _HEADS_A_RESULT}
     header_texts = set()
-    betweens = texts_after(user, assistant, user)[:-1]
+    betweens = template.texts_after(TRIAL_USER, TRIAL_REPLY, TRIAL_USER)[:-1]
     for closing, between in zip(closings.values(), betweens, strict=False):
         first_word = between.removeprefix(closing).split()[:1]
         if between.startswith(closing) and not controls.search("".join(first_word)):
@@ -79,13 +65,13 @@ def layout_of(template: ChatTemplate, encoder: TextEncoder) -> TurnLayout:
         first = specials.search(between)
         return first is not None and first[0] not in headers
 
-    before_reply = texts_after(user, generation_prompt=True)[-1]
+    before_reply = template.texts_after(TRIAL_USER, generation_prompt=True)[-1]
     ends_in_control = closings["user"].endswith(tuple(encoder.control_ids))
     return TurnLayout(
         header_ids=[encoder.control_ids[header] for header in headers],
         header_texts=any_of(header_texts),
         special_ids=encoder.special_ids,
-        closings=closings | {"tool": texts_after(user, call, result)[-1]},
+        closings=closings | {"tool": template.texts_after(TRIAL_USER, *TRIAL_TOOL_USE)[-1]},
         ends_in_place_of_reply=ends_in_control and not before_reply.startswith(closings["user"]),
         has_opening=not template.is_plain,
         closes_turns=template.is_plain or all(map(is_closed, betweens)),

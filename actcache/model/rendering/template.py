@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
@@ -23,7 +24,13 @@ PLAIN_TEMPLATE = (
 # Arguments of `apply_chat_template` that say what to render. Its others say how to tokenise, or replace the template.
 ALLOWED_ARGUMENTS = {"tools", "documents", "continue_final_message", "kwargs"}
 TRIAL_WORD = "Zyzzyva"
+TRIAL_USER = {"role": "user", "content": TRIAL_WORD}
+TRIAL_REPLY = {"role": "assistant", "content": TRIAL_WORD}
 TRIAL_CALL = {"type": "function", "id": "abc123xyz", "function": {"name": "look", "arguments": {}}}
+TRIAL_TOOL_USE = (
+    {"role": "assistant", "content": "", "tool_calls": [TRIAL_CALL]},
+    {"role": "tool", "content": TRIAL_WORD, "tool_call_id": TRIAL_CALL["id"]},
+)
 
 
 class TemplateRefusal(Exception):
@@ -76,6 +83,23 @@ class ChatTemplate:
         messages = [_with_parts(message, self._roles_with_parts) for message in conversation.messages]
         return self._run(replace(conversation, messages=messages), mode)
 
+    def texts_after(self, *messages: dict[str, Any], generation_prompt: bool = False) -> list[str]:
+        """What it writes after each content that is the trial word, or nothing if it does not print them all."""
+        count = sum(message["content"] == TRIAL_WORD for message in messages)
+        with suppress(TemplateRefusal):
+            text = self.apply(TemplateInput(list(messages)), RenderMode(generation_prompt=generation_prompt))
+            texts = text.split(TRIAL_WORD)[1:]
+            if len(texts) == count:
+                return texts
+        return [""] * count
+
+    def end_of_reply(self) -> int | None:
+        """The control token that it writes after the last reply, if it has one."""
+        closing = self.texts_after(TRIAL_USER, TRIAL_REPLY)[-1].lstrip()
+        added = self.tokenizer.get_added_vocab()
+        controls = [control for control in added if closing.startswith(control)]
+        return added[max(controls, key=len)] if controls else None
+
     def _run(self, conversation: TemplateInput, mode: RenderMode) -> str:
         tools = conversation.tools or None
         try:
@@ -97,14 +121,10 @@ class ChatTemplate:
         """The roles whose content the template prints only if it comes as a list of parts."""
         user = {"role": "user", "content": "a"}
         trials: dict[str, list[dict[str, Any]]] = {
-            "user": [{"role": "user", "content": TRIAL_WORD}],
+            "user": [TRIAL_USER],
             "system": [{"role": "system", "content": TRIAL_WORD}, user],
-            "assistant": [user, {"role": "assistant", "content": TRIAL_WORD}],
-            "tool": [
-                user,
-                {"role": "assistant", "content": "", "tool_calls": [TRIAL_CALL]},
-                {"role": "tool", "content": TRIAL_WORD, "tool_call_id": TRIAL_CALL["id"]},
-            ],
+            "assistant": [user, TRIAL_REPLY],
+            "tool": [user, *TRIAL_TOOL_USE],
         }
         roles: set[str] = set()
         for role, messages in trials.items():
