@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 from torch.utils._python_dispatch import TorchDispatchMode
 
-PRODUCT_FILES = ("products.py", "kernels.py")
+PRODUCT_FILES = ("matmul.py", "kernels.py")
 
 
 class Calls:
