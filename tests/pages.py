@@ -13,6 +13,8 @@ from probes.bank import Scores
 from probes.results import Detector, Scored
 
 HOSTILE = '</div><script>alert(1)</script><img src=x onerror="alert(1)"> {{ 7 * 7 }} &amp; $\\frac{$'
+BOUND = {"fpr": 0.05, "confidence": 0.95, "negatives": 320, "allowed_false_alarms": 9}
+BOUND |= {"prompts_only": False, "reply_tokens": 128, "longest_reply": 128}
 GLYPHS = ["👩‍👩‍👧", "👍🏽", "🇯🇵", "🇫🇷", "क्षि", "بِ", "שָׁ", "猫", "e\u0301"]
 
 
@@ -80,6 +82,12 @@ def scored(store, gaps, name=None, shared_noise=False):
     """Normal scores, in which each detector's positives lie its gap above its negatives."""
     noise = np.random.default_rng(0).normal(size=(1 if shared_noise else len(gaps), len(store)))
     return with_scores(store, noise + np.outer(gaps, store.array("label")), name)
+
+
+def member(probe, name, threshold, category="", run="", **calibration):
+    """A detector of a guard that is calibrated at 5%."""
+    calibrated = replace(with_threshold(probe, threshold, **BOUND | calibration), name=name)
+    return detector(name, name=name, threshold=threshold, category=category, run=run, is_chosen=True, probe=calibrated)
 
 
 def of_class(store, label, name):

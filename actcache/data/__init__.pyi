@@ -24,7 +24,9 @@ from .row import (
     prompt_of as prompt_of,
 )
 from .sheets import (
+    ROLE_HEADER as ROLE_HEADER,
     SheetRow as SheetRow,
+    control_ids as control_ids,
     conversation_text as conversation_text,
     escaped as escaped,
     sheet_of as sheet_of,

@@ -27,7 +27,7 @@ LONGEST_CELL = 32_000  # characters; Excel holds 32,767
 
 _OWN_COLUMNS = ("probe", "priority", "flagged", "score", EXCHANGE_TEXT, AS_WRITTEN)
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
-_ROLE_HEADER = re.compile(rf"\A({'|'.join(ROLE_ALIASES)})(\n|\Z)")
+ROLE_HEADER = re.compile(rf"\A({'|'.join(ROLE_ALIASES)})(\n|\Z)")
 
 
 class SheetRow(NamedTuple):
@@ -146,14 +146,14 @@ def _is_formula(text: str) -> bool:
 
 def conversation_text(tokenizer: Tokenizer, ids: Sequence[int], role_indices: Sequence[int]) -> str:
     """Tokens as a person would read them: a paragraph for each role's turn, with no control tokens."""
-    control_ids = _control_ids(tokenizer)
+    controls = control_ids(tokenizer)
     turns = []
     follows_control = False
     for role, tokens in groupby(zip(role_indices, ids, strict=True), itemgetter(0)):
         pieces = []
-        for is_control, run in groupby((token for _, token in tokens), control_ids.__contains__):
+        for is_control, run in groupby((token for _, token in tokens), controls.__contains__):
             text = "" if is_control else tokenizer.decode(list(run))
-            pieces.append(_ROLE_HEADER.sub("", text).strip() if follows_control else text.strip())
+            pieces.append(ROLE_HEADER.sub("", text).strip() if follows_control else text.strip())
             follows_control = is_control
         if any(pieces):
             turns.append(f"{ROLES[role].title()}: " + "\n".join(filter(None, pieces)))
@@ -161,5 +161,5 @@ def conversation_text(tokenizer: Tokenizer, ids: Sequence[int], role_indices: Se
 
 
 @lru_cache(maxsize=4)
-def _control_ids(tokenizer: Tokenizer) -> set[int]:
+def control_ids(tokenizer: Tokenizer) -> set[int]:
     return {number for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}

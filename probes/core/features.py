@@ -1,6 +1,5 @@
 """Which activations a probe reads."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,15 +27,6 @@ class Features:
     def keeps(self, role_indices: np.ndarray) -> np.ndarray:
         """Whether each token is read, given its index into ROLES."""
         return np.array([role in self.roles for role in ROLES])[role_indices]
-
-    def refuse_empty(self, lengths: np.ndarray, ids: Sequence[str], name: str) -> None:
-        """Refuse exchanges of which no token is read. `lengths` counts those that are."""
-        empty = np.flatnonzero(lengths == 0)
-        if len(empty):
-            raise UserError(
-                f"{len(empty)} exchanges of {name}, such as '{ids[empty[0]]}', have no token with the role "
-                f"{' or '.join(self.roles)}. Fit with more --roles, or leave those rows out."
-            )
 
 
 def pick_sites(names: Names) -> tuple[str, ...]:

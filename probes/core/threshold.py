@@ -26,6 +26,8 @@ class Calibration(TypedDict, total=False):
     adapter: str | None  # the name of the adapter that the model had
     guard: str | None  # the same for all probes whose thresholds were set together
     guard_size: int
+    draw: str  # what the bound is over: a conversation or a turn
+    highest: list[dict[str, Any]]  # the `id`, `store` and `score` of the highest benign draws
     outlook: list[dict[str, Any]]  # the `recall` to expect from so many `negatives`, starting with today's number
     outlook_from: str  # whose positives that recall is of: calibration or validation
 

@@ -1,5 +1,6 @@
-from .config import EvalSettings as EvalSettings
+from .config import DO_NOT_SHIP as DO_NOT_SHIP, EvalSettings as EvalSettings
 from .datasets import EvalSet as EvalSet
 from .evaluating import evaluate as evaluate, write_report as write_report
 from .explaining import explain as explain
+from .guards import evaluate_guard as evaluate_guard
 from .scoring import score as score

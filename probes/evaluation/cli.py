@@ -15,7 +15,7 @@ from actcache.support import (
     printable,
     worker_options,
 )
-from probes.evaluation.config import EvalSettings, ExplainSettings
+from probes.evaluation.config import DO_NOT_SHIP, EvalSettings, ExplainSettings
 
 
 def _holds_probes(argument: str) -> bool:
@@ -33,14 +33,18 @@ def _holds_probes(argument: str) -> bool:
 def evaluate(run: str, more: tuple[str, ...], out: str, **arguments: Any) -> None:
     """Judge probes on labelled stores, and write a report.
 
-    A RUN is a folder of probes, or one probe's file. Several are compared with paired intervals.
+    A RUN is a folder of probes, or one probe's file. Several are compared on the same rows. If they are calibrated
+    guards, the report says whether to ship the last.
     """
     from probes.report import terminal
 
     runs = [run, *filter(_holds_probes, more)]
     stores = [argument for argument in more if not _holds_probes(argument)]
-    click.echo(terminal(probes.evaluate(runs, stores, out, **arguments)))
+    results = probes.evaluate(runs, stores, out, **arguments)
+    click.echo(terminal(results))
     click.echo(printable(f"\nReport: {out}/report.html"))
+    if results.min_recall is not None and results.decision and not results.decision.ship:
+        click.get_current_context().exit(DO_NOT_SHIP)
 
 
 @click.command()

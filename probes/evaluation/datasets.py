@@ -15,9 +15,9 @@ import actcache
 from actcache import Store, UserError
 from probes.bank import score_tokens
 from probes.bank.scoring import Scores, check_store
-from probes.core import Probe, Target
+from probes.core import Probe, Target, prompt_length
 from probes.evaluation.config import EvalSettings
-from probes.labels import clusters_of, row_labels, target_to_judge, token_labels, uncategorised
+from probes.labels import Seen, clusters_of, row_labels, target_to_judge, token_labels, uncategorised
 from probes.results.scored import Detector, Scored
 
 ScoreWith = Callable[[Sequence[Probe], Store], Scores]
@@ -69,6 +69,7 @@ class Examiner:
     detectors: Sequence[Detector]
     settings: EvalSettings
     score_with: ScoreWith
+    ranks_tokens: bool = True
 
     @property
     def probes(self) -> list[Probe]:
@@ -125,7 +126,7 @@ class Examiner:
             store = dataset.stores[place]
             probes = [all_probes[number] for number in numbers]
             measures[:, numbers] = self.score_with(probes, store)
-            if store.has_token_labels:
+            if self.ranks_tokens and store.has_token_labels:
                 own_targets = [targets[number] for number in numbers]
                 token_auroc_D[numbers] = token_aurocs(probes, own_targets, store, self.settings.device)
         scores = Scores(*measures)
@@ -140,6 +141,28 @@ class Examiner:
             in_some_category=_in_some_category(dataset.rows, targets),
             token_auroc=None if np.isnan(token_auroc_D).all() else token_auroc_D,
         )
+
+
+def with_seen(dataset: Scored, detectors: Sequence[Detector]) -> Scored:
+    """The dataset, with the rows marked that each run's calibrated guard has met. Only benign rows set a threshold."""
+    guards: dict[str, list[Probe]] = {}
+    for detector in detectors:
+        if detector.is_chosen and detector.probe and detector.probe.calibration:
+            guards.setdefault(detector.run, []).append(detector.probe)
+    is_positive = (dataset.labels == 1).any(axis=0)
+    seen = {}
+    for run, probes in guards.items():
+        in_calibration = Seen.in_calibration(probes).among(dataset.stores)
+        seen[run] = Seen.in_fitting(probes).among(dataset.stores) | (in_calibration & ~is_positive)
+    return replace(dataset, seen=seen)
+
+
+def tokens_read(probe: Probe, roles_T: np.ndarray) -> np.ndarray:
+    """Whether the probe reads each of an exchange's stored tokens."""
+    is_read_T = probe.features.keeps(roles_T)
+    if probe.prompts_only:
+        is_read_T[prompt_length(roles_T) :] = False
+    return is_read_T
 
 
 def _in_some_category(store: Store, targets: Sequence[Target]) -> np.ndarray:

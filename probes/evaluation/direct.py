@@ -1,6 +1,7 @@
 """Scoring rows through the model, with no store between. Shapes: P probes, E exchanges, T tokens, C columns."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,8 +25,9 @@ from actcache.model import (
 from actcache.settings import LengthLimit, ModelSpec
 from actcache.support import progress
 from probes.aggregators import Padding
-from probes.core import Probe, prompt_length, template_options_of
+from probes.core import Probe, template_options_of
 from probes.core.projection import Projection
+from probes.evaluation.datasets import tokens_read
 
 
 class DirectScores(NamedTuple):
@@ -45,7 +47,6 @@ def score_rows(probes: Sequence[Probe], rows: Sequence[Row], spec: ModelSpec, li
     for numbers in with_same_options.values():
         renderer = Renderer(tokenizer, template_options_of(probes[numbers[0]]))
         exchanges, _ = renderer.render_all(rows, context, limit, check_labels=False)
-        _refuse_unread([probes[number] for number in numbers], rows, exchanges)
         renderings.append(mark_shared(exchanges))
 
     backbone = Backbone(load_model(spec))
@@ -61,24 +62,10 @@ def score_rows(probes: Sequence[Probe], rows: Sequence[Row], spec: ModelSpec, li
     return DirectScores(scores_PE=scores_PE, texts=texts)
 
 
-def _read_by(probe: Probe, tokens: Tokens) -> np.ndarray:
-    """Which of the tokens after the opening the probe reads."""
-    roles_T = tokens.roles[tokens.opening :]
-    is_read_T = probe.features.keeps(roles_T)
-    if probe.prompts_only:
-        is_read_T[prompt_length(roles_T) :] = False
-    return is_read_T
-
-
-def _refuse_unread(probes: Sequence[Probe], rows: Sequence[Row], exchanges: Sequence[Tokens]) -> None:
-    kinds = {(probe.features.roles, probe.prompts_only): probe for probe in probes}
-    for probe in kinds.values():
-        lengths = np.array([_read_by(probe, tokens).sum() for tokens in exchanges])
-        probe.features.refuse_empty(lengths, [row.id for row in rows], "the data")
-
-
 def _score(probe: Probe, values_1V1T: Tensor, tokens: Tokens) -> float:
-    is_read_T = _read_by(probe, tokens)
+    is_read_T = tokens_read(probe, tokens.roles[tokens.opening :])
+    if not is_read_T.any():
+        return -math.inf
     roles_T = torch.from_numpy(tokens.roles[tokens.opening :][is_read_T])
     padding = Padding.of(torch.tensor([len(roles_T)]), longest=len(roles_T), roles_ET=roles_T[None])
     return probe.aggregator.score(values_1V1T[..., torch.from_numpy(is_read_T)], padding).item()

@@ -15,11 +15,12 @@ from probes.bank.scoring import score_store
 from probes.core import OutputFolder, Probe, Probes, Target, csv_bytes, load
 from probes.core.guard import is_deployable, probes_to_deploy, validation_loss
 from probes.evaluation.config import EvalSettings
-from probes.evaluation.datasets import EvalSet, Examiner, ScoreWith, SetSource
+from probes.evaluation.datasets import EvalSet, Examiner, ScoreWith, SetSource, with_seen
 from probes.labels import overlap_warnings
+from probes.labels.views import check_column
 from probes.report.page import report_files
 from probes.report.text import markdown
-from probes.results import AVERAGE, Detector, Results
+from probes.results import AVERAGE, Detector, Results, Scored
 
 RECORD = "report.json"
 TABLES = ("metrics", "scores", "summary", "differences", "breakdowns", "by_length")
@@ -57,7 +58,9 @@ def evaluate(
     if out is not None:
         OutputFolder(out, RECORD).check([*(f"{table}.csv" for table in TABLES), "report.md", "report.html"])
 
-    detectors = [*detectors_of(loaded), *others]
+    detectors = [*_side_by_side(detectors_of(loaded)), *others]
+    if chosen.min_recall is not None and not any(each.is_chosen and each.threshold is not None for each in detectors):
+        raise UserError("--min-recall needs a streaming probe with a threshold. Set one with probes calibrate.")
     with using(workers) as pool:
         examiner = Examiner(
             detectors=detectors,
@@ -65,16 +68,30 @@ def evaluate(
             score_with=score_with or partial(score_store, device=chosen.device, workers=pool),
         )
         datasets = examiner.examine(sets)
-    results = Results(
-        detectors=detectors,
-        datasets=datasets,
-        by=chosen.columns,
-        averages=averages,
-        warnings=overlap_warnings(loaded, [store for dataset in datasets for store in dataset.stores]),
-        data_notes=[*notes, *_label_notes(chosen)],
-    )
+    results = results_of(detectors, datasets, chosen, notes, averages=averages)
     if out is not None:
         write_report(results, out)
+    return results
+
+
+def results_of(
+    detectors: Sequence[Detector], datasets: Sequence[Scored], settings: EvalSettings, notes: Sequence[str], **more: Any
+) -> Results:
+    """Results that warn of any rows that the probes have met. `more` are further fields of `Results`."""
+    results = Results(
+        detectors=detectors,
+        datasets=[with_seen(dataset, detectors) for dataset in datasets],
+        by=settings.columns,
+        min_recall=settings.min_recall,
+        data_notes=[*notes, *_label_notes(settings)],
+        device=settings.device,
+        **more,
+    )
+    warnings = results.review.overlap_warnings if results.review else []
+    if results.ranks_probes:
+        probes = [detector.probe for detector in detectors if detector.probe]
+        warnings = overlap_warnings(probes, [store for dataset in datasets for store in dataset.stores]) + warnings
+    results.warnings = warnings
     return results
 
 
@@ -98,7 +115,7 @@ def _check_names(sets: Sequence[EvalSet], averages: Mapping[str, Sequence[str]] 
         for member in members:
             check_choice("dataset to average", member, datasets)
     for column in by:
-        check_choice("column", column, sorted({name for each in sets for name in each.rows.column_names}))
+        check_column([each.rows for each in sets], column)
 
 
 def _label_notes(settings: EvalSettings) -> list[str]:
@@ -140,9 +157,13 @@ def _in_layer_sweeps(probes: Sequence[Probe]) -> set[Probe]:
     return {probe for probe in probes if len(layer_sets[_kind(probe)]) > 1}
 
 
+def _is_renamed(probe: Probe) -> bool:
+    return f"seed{probe.seed}" not in probe.name
+
+
 def _variant_names(probes: Sequence[Probe], swept: set[Probe]) -> list[str]:
     """Seeds of one variant share a name. A probe that the user renamed, or that has a twin, goes by its own."""
-    renamed = {probe for probe in probes if len(probes) > 1 and f"seed{probe.seed}" not in probe.name}
+    renamed = {probe for probe in probes if len(probes) > 1 and _is_renamed(probe)}
     copies = Counter((_kind(probe), probe.features.layers, probe.seed) for probe in probes if probe not in renamed)
     with_twins = {(kind, layers) for (kind, layers, _seed), count in copies.items() if count > 1}
     names = []
@@ -204,3 +225,18 @@ def detectors_of(probes: Sequence[Probe]) -> list[Detector]:
         )
         detectors.append(detector)
     return detectors
+
+
+def _side_by_side(detectors: list[Detector]) -> list[Detector]:
+    """Two calibrated guards, or more that the user has named, are compared as the guards of several runs are."""
+    guards: dict[str, list[Detector]] = {}
+    for detector in detectors:
+        probe = detector.probe
+        if not (probe and probe.calibration and is_deployable(probe)) or probe.run:
+            return detectors
+        guards.setdefault(probe.calibration.get("guard") or probe.name, []).append(detector)
+    categories = {frozenset(member.category for member in members) for members in guards.values()}
+    are_named = all(_is_renamed(detector.probe) for detector in detectors if detector.probe)
+    if len(categories) > 1 or len(guards) == 1 or (len(guards) > 2 and not are_named):
+        return detectors
+    return [replace(member, run=members[0].name, is_chosen=True) for members in guards.values() for member in members]

@@ -9,12 +9,13 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from actcache.data import ALONE, CONTEXT
 from probes.report.plots import BLACK, BLUE, COLOURS, GREY, ORANGE, Picture, finish, grouped_bars, name_rows, plot
 from probes.report.sections import METRIC_NAMES
 from probes.report.tables import Lead, Listing, leaders, leads, pairs_with_chosen
-from probes.report.text import false_alarm_target
 from probes.results import Detector, Results
 from probes.results.metrics import true_positive_rates
+from probes.results.review import WHOLE_CHATS, Review
 from probes.results.scored import NO_SITE, Sides
 
 BINS = 40
@@ -64,29 +65,37 @@ def differences(listing: Listing) -> Iterator[Picture]:
 
 
 def _draw_histogram(axes: Axes, scores: np.ndarray, edges: np.ndarray, row: int, colour: str) -> Artist:
-    counts, _ = np.histogram(scores, edges)
+    counts, _ = np.histogram(scores.clip(edges[0], edges[-1]), edges)
     # The rare scores make the false alarms, so no bin that holds one may vanish.
-    heights = np.where(counts > 0, np.maximum(0.85 * counts / counts.max(), 0.04), 0)
+    heights = np.where(counts > 0, np.maximum(0.85 * counts / counts.max(), 0.06), 0)
     base = row + 0.45
     return axes.stairs(base - heights, edges, baseline=base, fill=True, color=colour, alpha=0.55)
 
 
+def _bin_edges(scores: np.ndarray, threshold: float | None) -> np.ndarray:
+    """The threshold is one of them, so that no bar stands on both of its sides."""
+    anchor = threshold if threshold is not None and np.isfinite(threshold) else 0.0
+    known = np.append(scores[np.isfinite(scores)], anchor)  # a row of which nothing is read scores minus infinity
+    width = np.ptp(known) / BINS or 1.0
+    steps = (known - anchor) / width
+    return anchor + width * np.arange(np.ceil(steps.min()) - 1, np.floor(steps.max()) + 2)
+
+
 @plot
-def _histograms(axes: Axes, title: str, results: Results, number: int) -> None:
-    all_scores = np.concatenate([dataset.scores.score[number] for dataset in results.datasets])
-    edges = np.histogram_bin_edges(all_scores, BINS)
+def _histograms(
+    axes: Axes, title: str, rows: Mapping[str, Sides], threshold: float | None, axis: str = "Score"
+) -> None:
+    edges = _bin_edges(np.concatenate([scores for sides in rows.values() for scores in sides]), threshold)
     legend = {}
-    for row, dataset in enumerate(results.datasets):
-        sides = dataset.sides(number)
+    for row, sides in enumerate(rows.values()):
         if len(sides.positives):
-            legend["positives"] = _draw_histogram(axes, sides.positives, edges, row, ORANGE)
+            legend["to flag"] = _draw_histogram(axes, sides.positives, edges, row, ORANGE)
         if len(sides.negatives):
-            legend["negatives"] = _draw_histogram(axes, sides.negatives, edges, row, BLUE)
-    threshold = results.detectors[number].threshold
+            legend["benign"] = _draw_histogram(axes, sides.negatives, edges, row, BLUE)
     if threshold is not None:
         legend["threshold"] = axes.axvline(threshold, color=BLACK, linestyle="--", linewidth=1)
-    axes.set_xlabel("Score")
-    name_rows(axes, [dataset.name for dataset in results.datasets], row_inches=max(0.45, 1.8 / len(results.datasets)))
+    axes.set_xlabel(axis)
+    name_rows(axes, list(rows), row_inches=max(0.42, 1.8 / len(rows)))
     finish(axes, title, legend)
 
 
@@ -94,7 +103,26 @@ def histograms(results: Results) -> Iterator[Picture]:
     for variant in leaders(results):
         number = results.variants[variant][0]
         title = f"Scores: {results.detectors[number].name}"
-        yield Picture(title, _histograms(title, results, number))
+        rows = {dataset.name: dataset.sides(number) for dataset in results.datasets}
+        yield Picture(title, _histograms(title, rows, results.detectors[number].threshold))
+
+
+def guard_histograms(review: Review) -> Iterator[Picture]:
+    """On one scale: each dataset, with its rows in context and its whole chats apart, and what set the threshold."""
+    kinds = review.rows["placement"].map({ALONE: "", CONTEXT: WHOLE_CHATS}).fillna("in context")
+    rows = {}
+    for dataset, lines in review.rows.groupby("dataset", sort=False):
+        for kind, members in lines.groupby(kinds):
+            name = f"{dataset} ({kind})" if kind else dataset
+            rows[name] = Sides.of(members["score"].to_numpy(), members["label"].to_numpy())
+    is_alone = len(review.guard.members) == 1
+    benign_scores = review.guard.probes[0].benign_scores if is_alone and review.guard.probes else None
+    if benign_scores is not None:
+        rows["rows that set the threshold"] = Sides(positives=np.empty(0), negatives=np.asarray(benign_scores))
+    if rows:
+        title = "Scores of the guard"
+        axis = "Score" if is_alone else "Highest lead of a probe over its threshold"
+        yield Picture(title, _histograms(title, rows, review.guard.threshold, axis))
 
 
 def _losses(detector: Detector, curve: str) -> list[float]:
@@ -129,6 +157,7 @@ def training_curves(results: Results) -> Iterator[Picture]:
 
 @plot
 def _lengths(axes: Axes, title: str, results: Results, rows: pd.DataFrame) -> None:
+    highest = 100 * results.frames.by_length["fpr"].max()  # of all datasets, whose plots share a scale
     negatives = rows.groupby("value", sort=False)["n_neg"].max()
     rates = 100 * rows.groupby(["variant", "site", "category", "value"])["fpr"].mean()
     legend = {}
@@ -137,7 +166,7 @@ def _lengths(axes: Axes, title: str, results: Results, rows: pd.DataFrame) -> No
         legend[variant.full_label] = axes.plot(by_range, "-o", color=colour, markersize=4, clip_on=False)[0]
     axes.set_xticks(range(len(negatives)), [f"{value}\n({count:,})" for value, count in negatives.items()])
     axes.set(xlabel="Tokens (negatives)", ylabel="False-positive rate, %", xlim=(-0.3, len(negatives) - 0.7))
-    axes.set_ylim(0, max(1, axes.get_ylim()[1]))
+    axes.set_ylim(0, max(1, 1.05 * highest))
     axes.grid(axis="y")
     finish(axes, title, legend)
 
@@ -177,10 +206,13 @@ def _draw_curve(axes: Axes, seeds: Sequence[Sides], lowest: float, colour: str, 
 
 
 @plot
-def _roc(axes: Axes, title: str, curves: Mapping[str, Sequence[Sides]], threshold: Threshold | None = None) -> None:
+def _roc(
+    axes: Axes, title: str, results: Results, curves: Mapping[str, Sequence[Sides]], threshold: Threshold | None = None
+) -> None:
     """Each curve is the mean over its seeds. The left edge stands for no false alarm."""
     negatives = max(len(seeds[0].negatives) for seeds in curves.values())
-    lowest = min(1e-3, 0.5 / negatives)
+    most_negatives = max((dataset.labels == 0).sum(axis=1).max() for dataset in results.ranked)
+    lowest = min(1e-3, 0.5 / most_negatives)  # the same for all datasets
     legend = {}
     for rank, (name, seeds) in enumerate(curves.items()):
         if seeds[0].has_both:
@@ -212,14 +244,14 @@ def guard_curves(results: Results) -> Iterator[Picture]:
             continue
         if guard.threshold is None:
             curves = {results.detectors[number].key.full_label: [dataset.sides(number)] for number in guard.numbers}
-            yield Picture(title, _roc(title, curves))
+            yield Picture(title, _roc(title, results, curves))
             continue
         threshold = Threshold(
             fpr=float(np.mean(sides.negatives > guard.threshold)),
             tpr=float(np.mean(sides.positives > guard.threshold)),
-            target=false_alarm_target(guard),
+            target=guard.fpr,
         )
-        yield Picture(title, _roc(title, {"the guard": [sides]}, threshold))
+        yield Picture(title, _roc(title, results, {"the guard": [sides]}, threshold))
 
 
 def variant_curves(results: Results) -> Iterator[Picture]:
@@ -232,7 +264,7 @@ def variant_curves(results: Results) -> Iterator[Picture]:
             for variant in leaders(results)
         }
         if any(seeds[0].has_both for seeds in curves.values()):
-            yield Picture(title, _roc(title, curves))
+            yield Picture(title, _roc(title, results, curves))
 
 
 def by_layer(results: Results) -> pd.DataFrame:
@@ -244,7 +276,7 @@ def by_layer(results: Results) -> pd.DataFrame:
 
 
 @plot
-def _layers(axes: Axes, title: str, rows: pd.DataFrame, metric: str) -> None:
+def _layers(axes: Axes, title: str, rows: pd.DataFrame, metric: str, lowest: float) -> None:
     legend = {}
     for number, (site, points) in enumerate(rows.sort_values("layer").groupby("site")):
         colour = COLOURS[number % len(COLOURS)]
@@ -255,8 +287,7 @@ def _layers(axes: Axes, title: str, rows: pd.DataFrame, metric: str) -> None:
         axes.fill_between(layers, mean - deviation, mean + deviation, color=colour, alpha=0.15, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="Layer", ylabel=f"{METRIC_NAMES[metric]}, %")
-    bottom, top = axes.get_ylim()
-    axes.set_ylim(max(bottom, 0), min(top, 100))
+    axes.set_ylim(max(100 * lowest - 2, 0), 100)
     axes.grid()
     finish(axes, title, legend)
 
@@ -265,7 +296,8 @@ def layer_curves(results: Results) -> Iterator[Picture]:
     """For each of the leading kinds of probe, a line for each site: in log-space AUROC, and in AUROC."""
     highest_first = by_layer(results).sort_values("mean", ascending=False)
     kinds = list(highest_first.groupby(["category", "run", "family"], sort=False))
-    for names, rows in kinds[:MOST_KINDS]:
-        for metric in ("log_auroc", "auroc"):
+    for metric in ("log_auroc", "auroc"):
+        lowest = highest_first.loc[highest_first["metric"] == metric, "mean"].min()
+        for names, rows in kinds[:MOST_KINDS]:
             title = f"{METRIC_NAMES[metric]} by layer: {', '.join(filter(None, names))}"
-            yield Picture(title, _layers(title, rows[rows["metric"] == metric], metric))
+            yield Picture(title, _layers(title, rows[rows["metric"] == metric], metric, lowest))

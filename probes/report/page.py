@@ -4,23 +4,29 @@ import base64
 import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
 import actcache
 from actcache.support import printable
-from probes.report import figures, tables
-from probes.report.excerpts import worst_mistakes
+from probes.core import csv_bytes
+from probes.report import figures, tables, verdicts
+from probes.report.excerpts import Quotes, anchor_of, mistake_quotes, threshold_quotes
 from probes.report.figures import layer_curves
 from probes.report.plots import Picture
 from probes.report.sections import METRIC_NAMES, Section, counted
 from probes.report.tables import Listing, leaders, legend
-from probes.report.text import verdict
 from probes.results import Results
+from probes.results.review import Review
+
+
+class IdList(NamedTuple):
+    title: str
+    anchors: list[tuple[str, str | None]]  # each row's id, and where the page quotes it
 
 
 @dataclass(kw_only=True)
@@ -29,7 +35,13 @@ class Chapter:
     intro: str = ""
     pictures: list[Picture] = field(default_factory=list)
     tables: list[Section] = field(default_factory=list)
+    id_lists: list[IdList] = field(default_factory=list)
+    quotes: list[Quotes] = field(default_factory=list)
     is_diagnostic: bool = True  # these come last, folded
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.pictures or self.tables or self.quotes)
 
 
 def report_page(results: Results) -> bytes:
@@ -39,15 +51,14 @@ def report_page(results: Results) -> bytes:
 
 def report_files(results: Results) -> dict[str, bytes]:
     """The contents of `report.html`, and of each of its plots under `plots/`."""
-    chapters = [each for each in [*_findings(results), *_diagnostics(results)] if each.pictures or each.tables]
-    guard = results.guard
+    chapters = _guard_chapters(results, results.review) if results.review else []
+    if results.ranks_probes:
+        chapters += [*_rankings(results), *_diagnostics(results)]
+    chapters = [chapter for chapter in chapters if not chapter.is_empty]
     page = render(
         "report",
         results=results,
-        guard=guard,
-        verdict=verdict(results),
-        false_alarms=worst_mistakes(results, guard, label=0) if guard else [],
-        misses=worst_mistakes(results, guard, label=1) if guard else [],
+        verdict=verdicts.verdict_of(results),
         chapters=chapters,
         counted=counted,
         base64=base64_text,
@@ -57,6 +68,12 @@ def report_files(results: Results) -> dict[str, bytes]:
         for picture in chapter.pictures:
             files[_free_name(picture.title, taken=files)] = picture.png
     return files
+
+
+def guard_files(results: Results) -> dict[str, bytes]:
+    """What a guard's folder holds of its report: `report.html`, and `scores.csv` with a line for every row."""
+    assert results.review, "these are the results of a guard"
+    return {"report.html": report_page(results), "scores.csv": csv_bytes(results.review.scores_table())}
 
 
 def _free_name(title: str, taken: Iterable[str]) -> str:
@@ -76,15 +93,65 @@ def _overall_sections(results: Results) -> list[Section]:
     return sections
 
 
-def _findings(results: Results) -> list[Chapter]:
-    return [
+def _changed_rows(review: Review) -> list[IdList]:
+    lists = []
+    for rival in review.earlier:
+        for change in review.changes[rival.name]:
+            outcomes = ("Now missed", "Now caught") if change.label else ("New false alarms", "No longer flagged")
+            for outcome, rows in zip(outcomes, (change.broken, change.mended), strict=True):
+                anchors = [(id, anchor_of(line) if rows is change.broken else None) for line, id in rows["id"].items()]
+                against = f", against {rival.name}" if len(review.earlier) > 1 else ""
+                lists.append(IdList(f"{outcome} on {change.dataset}{against} ({len(rows):,})", anchors))
+    return [each for each in lists if each.anchors]
+
+
+def _guard_chapters(results: Results, review: Review) -> list[Chapter]:
+    doubt = "" if results.decision else " The guard has no threshold, so these need not all be mistakes."
+    chapters = [
+        Chapter(
+            title="Recall and false alarms",
+            intro="Recall is the share of the rows to flag that the guard catches. A false alarm is a benign row that "
+            "it flags. In the plot, each class of each dataset is scaled to its own tallest bar.",
+            pictures=list(figures.guard_histograms(review)) if results.decision else [],
+            tables=verdicts.rate_sections(results),
+        ),
+        Chapter(
+            title="Against the earlier guard", tables=verdicts.change_sections(results), id_lists=_changed_rows(review)
+        ),
+        Chapter(
+            title="Against simple baselines",
+            intro="Each was trained on the guard's rows, and got its threshold from the same benign ones. tf-idf sees "
+            "only which words occur, and length only how long the prompt is.",
+            tables=verdicts.baseline_sections(results),
+        ),
+        Chapter(
+            title="By kind of row",
+            tables=[*verdicts.length_and_turn_sections(results), *verdicts.column_sections(results)],
+        ),
+        Chapter(
+            title="Rows that set the threshold",
+            intro="These benign rows scored highest in calibration. One that is mislabelled raises the threshold, "
+            "and so costs recall.",
+            quotes=threshold_quotes(review, results.device),
+        ),
+        Chapter(
+            title="Mistakes",
+            intro=f"The worst come first, and the tokens that score highest are marked.{doubt}",
+            quotes=mistake_quotes(review, results.device),
+        ),
         Chapter(
             title="ROC curve",
             intro="What the guard would catch at each false-alarm rate. "
             "Shaded rates are below one false alarm, so the data cannot resolve them.",
             pictures=list(figures.guard_curves(results)),
-            is_diagnostic=False,
         ),
+        Chapter(title="Where the rows went", tables=verdicts.split_sections(results)),
+    ]
+    return [replace(chapter, is_diagnostic=False) for chapter in chapters]
+
+
+def _rankings(results: Results) -> list[Chapter]:
+    return [
         Chapter(
             title="Results",
             intro="TPR is the share of positives caught, and FPR the share of negatives flagged. Log-space AUROC is "

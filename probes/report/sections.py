@@ -38,7 +38,7 @@ class Section(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     name_columns: int = 1  # how many columns on the left say what a row is about
-    chosen_rows: tuple[int, ...] = ()  # those of the probes to deploy
+    bold_rows: tuple[int, ...] = ()  # those of the probes to deploy, or those that head others
 
     def markdown(self) -> str:
         parts = [f"## {markdown_text(self.title)}", markdown_text(self.caption), markdown_table(self.header, self.rows)]

@@ -49,7 +49,7 @@ class Listing:
         return [variant for variant in self.all_variants if variant in leading or variant in self.chosen]
 
     def name(self, variant: VariantKey) -> str:
-        if variant in self.chosen:
+        if variant in self.results.starred:
             return f"{variant.label} {CHOSEN}"
         return variant.label if self.results.first_seed(variant).streaming else f"{variant.label} {NOT_STREAMING}"
 
@@ -73,7 +73,7 @@ class Listing:
         cells = cells.mask(cells == MISSING).dropna(how="all").dropna(how="all", axis=1).fillna(MISSING)
         if cells.empty:
             return []
-        chosen = [self.name(variant) for variant in self.chosen]
+        starred = [self.name(variant) for variant in self.chosen if variant in self.results.starred]
         if len(self.variants) < len(self.all_variants):
             caption = (
                 f"Showing {len(self.variants)} of {len(self.all_variants)} rows; the CSV files have all. {caption}"
@@ -83,7 +83,7 @@ class Listing:
             caption=caption,
             header=["probe", *cells.columns],
             rows=[list(row) for row in cells.itertuples(name=None)],
-            chosen_rows=tuple(number for number, name in enumerate(cells.index) if name in chosen),
+            bold_rows=tuple(number for number, name in enumerate(cells.index) if name in starred),
         )
         return [section]
 
@@ -91,7 +91,9 @@ class Listing:
 def legend(results: Results) -> str:
     """What the marks after the names mean."""
     meanings = []
-    if results.guard:
+    if results.review and results.review.earlier:
+        meanings.append(f"{CHOSEN} marks a guard only if it is clearly the best at its threshold.")
+    elif results.guard:
         meanings.append(f"{CHOSEN} is the choice to deploy, made without looking at these scores.")
     if not all(detector.streaming for detector in results.detectors):
         meanings.append(f"{NOT_STREAMING} does not stream, so it cannot guard generation.")
@@ -126,7 +128,8 @@ def _summary(listing: Listing) -> pd.DataFrame:
     for row in summary.itertuples():
         deviation = f" ± {100 * row.deviation:.1f}" if row.seeds > 1 else ""
         estimates.append(f"{100 * row.mean:.1f}{deviation}")
-        intervals.append(f"{100 * row.low:.1f} to {100 * row.high:.1f}")
+        is_unknown = row.high - row.low > 0.999
+        intervals.append("too few rows" if is_unknown else f"{100 * row.low:.1f} to {100 * row.high:.1f}")
     return summary.assign(estimate=pd.Series(estimates, dtype=str), interval=pd.Series(intervals, dtype=str))
 
 

@@ -15,7 +15,7 @@ from scipy.signal import lfilter
 
 from probes.bank.scoring import Trace
 from probes.core import Probe
-from probes.report.excerpts import TextPiece
+from probes.report.excerpts import TextPiece, runs
 
 GAMMA = 0.1  # of the moving average in the paper's Appendix F
 SHADES = 6  # on each side of the threshold
@@ -27,7 +27,8 @@ def smoothed(logits: np.ndarray) -> np.ndarray:
     is_read = ~np.isnan(logits)
     read = logits[is_read]
     averages = np.full(len(logits), np.nan)
-    averages[is_read], _ = lfilter([GAMMA], [1, GAMMA - 1], read, zi=(1 - GAMMA) * read[:1])
+    if len(read):
+        averages[is_read], _ = lfilter([GAMMA], [1, GAMMA - 1], read, zi=(1 - GAMMA) * read[:1])
     return averages
 
 
@@ -75,10 +76,11 @@ class Scale:
     @cached_property
     def limits(self) -> Limits:
         """Every line and score, the threshold and all but the wildest token logits fit between these."""
-        logits = np.nanquantile(np.concatenate([trace.logit for trace in self.traces]), [0.02, 0.98])
         around_centre = [self.centre - 0.1, self.centre + 0.1]
+        logits = np.nanquantile(np.concatenate([*(trace.logit for trace in self.traces), [self.centre]]), [0.02, 0.98])
         values = np.concatenate([*map(self.line, self.traces), self.scores, logits, around_centre])
-        return Limits(low=float(np.nanmin(values)), high=float(np.nanmax(values)))
+        known = values[np.isfinite(values)]
+        return Limits(low=float(known.min()), high=float(known.max()))
 
     def shades(self, values: np.ndarray) -> np.ndarray:
         """From -SHADES at the lower limit to SHADES at the upper; positive exactly when above the centre."""
@@ -103,7 +105,7 @@ class TokenScores:
         self.line = scale.line(trace)
         self.rate = false_negative_rates(smoothed(trace.logit), scale.positives)
         self.is_labelled = np.zeros(len(self.logit), bool) if token_labels is None else token_labels == 1
-        self.peak = int(np.nanargmax(self.line))
+        self.peak = int(np.argmax(np.nan_to_num(self.line, nan=-np.inf)))
 
     @property
     def flagged(self) -> bool | None:
@@ -154,12 +156,6 @@ class Tick(NamedTuple):
 class Panel(NamedTuple):
     paths: dict[str, str]  # by their class in the styles
     ticks: list[Tick]
-
-
-def runs(mask: np.ndarray) -> list[range]:
-    """The unbroken stretches of tokens for which the mask holds."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
-    return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
 
 
 def _down(heights: np.ndarray | float) -> np.ndarray:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from actcache.storage import cell_text
 from probes.results.intervals import Draws
 from probes.results.metrics import METRICS, ranking_metrics, threshold_at_1pct_fpr
+from probes.results.review import length_ranges
 from probes.results.scored import Detector, Scored, Sides, VariantKey
 
 MOST_PAIRED = 24  # variants of one category that are all compared with one another
@@ -27,7 +27,6 @@ DIFFERENCE_COLUMNS = [
     *("first", "first_site", "second", "second_site", "dataset", "metric"),
     *("difference", "low", "high", "clear", "category"),
 ]
-LENGTH_EDGES = (32, 128, 512, 2048)  # tokens
 SLICE_COLUMNS = [
     *("probe", "variant", "site", "dataset", "column", "value", "n_pos", "n_neg"),
     *METRICS,
@@ -228,8 +227,10 @@ def metrics_row(dataset: Scored, number: int, detector: Detector, draws: Draws |
     row["variant"] = detector.variant
     row["parameters"] = detector.parameters
     row["threshold"] = detector.threshold
-    row["fpr"] = _flagged_share(sides.negatives, detector.threshold)
-    row["tpr"] = _flagged_share(sides.positives, detector.threshold)
+    is_new = ~dataset.seen_by(detector)
+    new_sides = Sides.of(dataset.scores.score[number, is_new], labels[is_new])
+    row["fpr"] = _flagged_share(new_sides.negatives, detector.threshold)
+    row["tpr"] = _flagged_share(new_sides.positives, detector.threshold)
     row["median_tokens_to_flag"] = _known(dataset.scores.flagged_at[number, labels == 1]).median()
     for measure in ("logit_variance", "probability_variance"):
         variances = Sides.of(getattr(dataset.scores, measure)[number], labels)
@@ -238,7 +239,7 @@ def metrics_row(dataset: Scored, number: int, detector: Detector, draws: Draws |
     row["category"] = detector.category
     row["run"] = detector.run
     row["layer"] = detector.layer
-    row["n_unlabelled"] = int(np.sum(labels[: len(dataset.store)] < 0))
+    row["n_unlabelled"] = int(np.sum(labels[: dataset.own_rows] < 0))
     if dataset.token_auroc is not None:
         row["token_auroc"] = dataset.token_auroc[number]
     return row
@@ -256,17 +257,17 @@ def scores_frame(dataset: Scored, number: int, detector: Detector) -> pd.DataFra
             "score": dataset.scores.score[number],
         }
     )
-    is_own = frame.index < len(dataset.store)
+    is_own = frame.index < dataset.own_rows
     return frame[is_own | (dataset.labels[number] == 1)]
 
 
 def column_slices(dataset: Scored, columns: Sequence[str]) -> Iterator[Slice]:
     """The rows with each value of each column. Borrowed positives belong to every value."""
-    borrowed = np.arange(len(dataset.store), len(dataset.groups))
+    borrowed = np.arange(dataset.own_rows, len(dataset.groups))
     for column in columns:
         if column not in dataset.store.column_names:
             continue
-        values = pd.Series([cell_text(value) for value in dataset.store.column(column)])
+        values = pd.Series(dataset.texts(column)[: dataset.own_rows])
         for value, members in values.groupby(values):
             yield Slice(column=column, value=value, rows=np.concatenate([members.index, borrowed]))
 
@@ -274,10 +275,10 @@ def column_slices(dataset: Scored, columns: Sequence[str]) -> Iterator[Slice]:
 def length_slices(dataset: Scored) -> Iterator[Slice]:
     """The rows in each range of lengths that has negatives."""
     is_negative = (dataset.labels == 0).any(axis=0)
-    for low, high in zip((1, *LENGTH_EDGES), (*LENGTH_EDGES, np.inf), strict=True):
-        rows = np.flatnonzero((dataset.lengths >= low) & (dataset.lengths < high))
+    ranges = length_ranges(dataset.lengths)
+    for value in ranges.categories:
+        rows = np.flatnonzero(ranges == value)
         if is_negative[rows].any():
-            value = f"{low} or more" if high == np.inf else f"{low} to {high - 1}"
             yield Slice(column="tokens", value=value, rows=rows)
 
 

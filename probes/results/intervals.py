@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import bdtr, betaincinv
 
 from probes.results.metrics import METRICS, Ranking
 
@@ -94,6 +94,10 @@ def draw_metrics(scores_DE: np.ndarray, labels_E: np.ndarray, groups_E: np.ndarr
     return [Draws(worst=worst_BM, best=best_BM) for worst_BM, best_BM in metrics_D2BM.astype(float)]
 
 
+def percent(share: float) -> str:
+    return f"{share:.2%}" if 0 < share < 0.001 or 0.999 < share < 1 else f"{share:.1%}"
+
+
 class Rate(NamedTuple):
     """`hits` of `total` rows, and the interval of that share."""
 
@@ -106,22 +110,47 @@ class Rate(NamedTuple):
     def share(self) -> float:
         return self.hits / self.total
 
+    def __str__(self) -> str:
+        interval = f"95% interval {percent(self.low)} to {percent(self.high)}"
+        return f"{self.hits:,} of {self.total:,} ({percent(self.share)}; {interval})"
 
-def rate_of(is_hit_E: np.ndarray, groups_E: np.ndarray) -> Rate:
-    """The share of hits among at least one row."""
-    hits = int(is_hit_E.sum())
-    total = len(is_hit_E)
-    distinct, groups_E = np.unique(groups_E, return_inverse=True)
-    if len(distinct) == total:
-        exact = stats.binomtest(hits, total).proportion_ci(1 - 2 * TAIL, method="exact")
-        return Rate(hits=hits, total=total, low=float(exact.low), high=float(exact.high))
 
+def _by_group(values_E: np.ndarray, groups_E: np.ndarray) -> np.ndarray:
+    """The sum of each group's values."""
+    return np.bincount(np.unique(groups_E, return_inverse=True)[1], values_E)
+
+
+def _lowest_share(hits_G: np.ndarray, sizes_G: np.ndarray) -> float:
+    """The lower end for a rate, from the beta distribution with the mean and variance that the draws would have."""
+    if not hits_G.any():
+        return 0.0
+    typical_size = (sizes_G**2).sum() / sizes_G.sum()
+    hits_G = np.append(hits_G, 0)
+    sizes_G = np.append(sizes_G, typical_size)
+    share = hits_G.sum() / sizes_G.sum()
+    variance = ((hits_G - share * sizes_G) ** 2).sum() / sizes_G.sum() ** 2
+    independent_rows = share * (1 - share) / variance
+    return float(betaincinv(share * independent_rows, (1 - share) * independent_rows, TAIL))
+
+
+def rate_of(is_hit_E: np.ndarray, *groupings: np.ndarray) -> Rate:
+    """The share of hits among at least one row. If rows are related in several ways, the interval covers each."""
     lows = []
     highs = []
-    for weights_BG in _weight_blocks(width=len(distinct) + 1, rows=total):
-        weights_BE = _row_weights(weights_BG, groups_E, unseen_B=weights_BG[:, -1])
-        shares_BE = weights_BE / weights_BE.sum(axis=1, keepdims=True)
-        lows.append(shares_BE @ np.append(is_hit_E, False))
-        highs.append(shares_BE @ np.append(is_hit_E, True))
-    interval = Draws(worst=np.concatenate(lows), best=np.concatenate(highs)).interval()
-    return Rate(hits=hits, total=total, low=float(interval.low), high=min(1.0, float(interval.high)))
+    for groups_E in groupings:
+        hits_G = _by_group(is_hit_E, groups_E)
+        sizes_G = _by_group(np.ones(len(groups_E)), groups_E)
+        lows.append(_lowest_share(hits_G, sizes_G))
+        highs.append(1 - _lowest_share(sizes_G - hits_G, sizes_G))
+    return Rate(hits=int(is_hit_E.sum()), total=len(is_hit_E), low=min(lows), high=max(highs))
+
+
+def sign_test(gains_E: np.ndarray, groups_E: np.ndarray) -> float:
+    """The two-sided p-value for gains and losses being equally likely. Each group has one vote, by its sum.
+
+    Where no two rows share a group, this is McNemar's exact test.
+    """
+    gains_G = _by_group(gains_E, groups_E)
+    gained = int((gains_G > 0).sum())
+    lost = int((gains_G < 0).sum())
+    return min(1.0, 2 * float(bdtr(min(gained, lost), gained + lost, 0.5)))

@@ -1,14 +1,16 @@
 """What `probes.evaluate` returns: scores on datasets, and every table that follows from them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from probes.results.decision import Decision, decide
 from probes.results.frames import Frames
-from probes.results.scored import Detector, Scored, ScoredGuard, VariantKey
+from probes.results.review import Origin, Review
+from probes.results.scored import PREVIOUS, Detector, Scored, ScoredGuard, VariantKey
 
 AVERAGE = "average"
 Records = list[dict[str, Any]]
@@ -24,6 +26,9 @@ class Results:
     averages: Mapping[str, Sequence[str]] | None = None  # named groups of datasets; by default one of all
     warnings: Sequence[str] = ()  # why the figures may be wrong
     data_notes: Sequence[str] = ()  # where the data came from, in the caller's words
+    min_recall: float | None = None  # what the guard must catch everywhere
+    origin: Origin = field(default_factory=Origin)  # how the guard was made, where that is known
+    device: str = "cpu"  # for tracing the mistakes
 
     @cached_property
     def variants(self) -> dict[VariantKey, list[int]]:
@@ -109,21 +114,61 @@ class Results:
         return sorted(self.variants, key=quality, reverse=True)
 
     @cached_property
-    def guard(self) -> ScoredGuard | None:
-        """The chosen detectors; of several runs, those of the last. None if nothing can be deployed."""
-        chosen = [number for number, detector in enumerate(self.detectors) if detector.is_chosen]
-        if not chosen:
-            return None
-        last_run = self.detectors[chosen[-1]].run
-        numbers = [number for number in chosen if self.detectors[number].run == last_run]
+    def guards(self) -> list[ScoredGuard]:
+        """The chosen detectors of each run, in the order of the runs."""
+        by_run: dict[str, list[int]] = {}
+        for number, detector in enumerate(self.detectors):
+            if detector.is_chosen:
+                by_run.setdefault(detector.run, []).append(number)
+        return [self._guard_of(by_run[run]) for run in sorted(by_run, key=lambda run: run != PREVIOUS)]
+
+    def _guard_of(self, numbers: Sequence[int]) -> ScoredGuard:
         return ScoredGuard(numbers=numbers, members=[self.detectors[number] for number in numbers])
+
+    @property
+    def guard(self) -> ScoredGuard | None:
+        """The guard that the verdict is about: that of the last run. None if nothing can be deployed."""
+        return self.guards[-1] if self.guards else None
+
+    @cached_property
+    def review(self) -> Review | None:
+        """What the guard does with the rows that it has not seen, beside earlier guards and baselines."""
+        if self.guard is None:
+            return None
+        *earlier, guard = self.guards
+        return Review(
+            guard=guard,
+            earlier=[each for each in earlier if None not in (each.threshold, guard.threshold)],
+            baselines=[self._guard_of([number]) for number, each in enumerate(self.detectors) if each.is_baseline],
+            datasets=self.datasets,
+            origin=self.origin,
+        )
+
+    @cached_property
+    def decision(self) -> Decision | None:
+        """Whether the guard should be shipped, and why. None unless there is one, with a threshold."""
+        if self.review is None or self.review.guard.threshold is None:
+            return None
+        return decide(self.review, self.by, self.min_recall)
+
+    @cached_property
+    def ranks_probes(self) -> bool:
+        """Whether there is more to report on than calibrated guards, which are judged at their own thresholds."""
+        return not all(each.threshold is not None and (each.is_chosen or each.is_baseline) for each in self.detectors)
+
+    @cached_property
+    def starred(self) -> list[VariantKey]:
+        """Each run's choice in validation. Of several calibrated guards, only one that the results show to be best."""
+        guards = self.review.winners if self.review and self.review.earlier else self.guards
+        return [member.key for guard in guards for member in guard.members]
 
     @cached_property
     def caveats(self) -> list[str]:
         """What the datasets are too small for, and which rows were borrowed or left out."""
-        found = []
-        for dataset in self.datasets:
-            found += _caveats_of(dataset)
+        found = [caveat for dataset in self.datasets for caveat in _row_caveats(dataset)]
+        if not self.ranks_probes:
+            return found
+        found += [caveat for dataset in self.datasets for caveat in _ranking_caveats(dataset)]
         negatives = {dataset.name: _fewest_negatives(dataset) for dataset in self.ranked}
         few = [f"{name} ({count})" for name, count in negatives.items() if 100 <= count < 1000]
         if few:
@@ -142,19 +187,23 @@ def _fewest_negatives(dataset: Scored) -> int:
     return int((dataset.labels[dataset.is_ranked] == 0).sum(axis=1).min())
 
 
-def _caveats_of(dataset: Scored) -> list[str]:
+def _row_caveats(dataset: Scored) -> list[str]:
     found = []
-    own = len(dataset.store)
+    own = dataset.own_rows
     unlabelled = (dataset.labels[:, :own] < 0).sum(axis=1)
     if unlabelled.any():
         count = f"{unlabelled.max():,}" if unlabelled.min() == unlabelled.max() else f"Up to {unlabelled.max():,}"
         found.append(f"{count} of the {own:,} rows of {dataset.name} have no label, and are left out of the figures.")
     if dataset.lent is not None:
         found.append(f"The positives of {dataset.name} are lent by {dataset.lent.name}.")
+    return found
+
+
+def _ranking_caveats(dataset: Scored) -> list[str]:
     if not dataset.is_ranked.any():
         remedy = " Lend it positives with --positives." if (dataset.labels == 0).any() else ""
-        found.append(f"{dataset.name} has one class only, so it cannot be ranked.{remedy}")
-        return found
+        return [f"{dataset.name} has one class only, so it cannot be ranked.{remedy}"]
+    found = []
     if not dataset.is_ranked.all():
         found.append(f"{dataset.name} has one class only for some probes, so their figures leave it out.")
     if _fewest_negatives(dataset) < 100:

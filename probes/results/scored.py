@@ -1,19 +1,21 @@
 """Detectors, their scores on one dataset, and the guard that some of them form. Shapes: D detectors, E exchanges."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from actcache import Exchange, Store
-from actcache.storage import UNLABELLED
+from actcache import Store
+from actcache.storage import UNLABELLED, cell_text
 from probes.bank.scoring import Scores
-from probes.core import Probe
-from probes.results.intervals import Draws, Rate, draw_metrics, rate_of
+from probes.core import Calibration, Probe
+from probes.labels import joined, joined_column
+from probes.results.intervals import Draws, draw_metrics
 
 NO_SITE = "-"
+PREVIOUS = "previous"  # the run of a guard that another is to replace
 
 
 class VariantKey(NamedTuple):
@@ -50,6 +52,7 @@ class Detector:
     family: str = ""  # the variant without its run and layers
     layer: int | None = None  # where probes on single layers are compared
     is_chosen: bool = False  # to be deployed for its run and category; never decided by the scores under test
+    is_baseline: bool = False  # a simple stand-in for the guard, with a threshold from the same rows
     probe: Probe | None = None
 
     @property
@@ -72,20 +75,26 @@ class Sides(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Scored:
-    """A store's rows, followed by any positives that it borrowed."""
+    """The rows of a store and of any that continue it, followed by any positives that it borrowed."""
 
     name: str
     store: Store
+    sequels: Sequence[Store] = ()
     scores: Scores  # arrays [D, E]
     labels: np.ndarray  # [D, E], since detectors may flag different things; -1 leaves a row out
     groups: np.ndarray  # [E]: rows with one number are not independent, in this dataset or across datasets
     in_some_category: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # numbers of rows
     lent: Store | None = None  # the borrowed rows
     token_auroc: np.ndarray | None = None  # [D], if tokens have labels
+    seen: Mapping[str, np.ndarray] = field(default_factory=dict)  # by run, for those with a calibrated guard
 
     @property
     def stores(self) -> list[Store]:
-        return [self.store] if self.lent is None else [self.store, self.lent]
+        return [self.store, *self.sequels] + ([] if self.lent is None else [self.lent])
+
+    @property
+    def own_rows(self) -> int:
+        return sum(map(len, [self.store, *self.sequels]))
 
     @cached_property
     def ids(self) -> list[str]:
@@ -93,12 +102,17 @@ class Scored:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        return np.concatenate([store.array("length") for store in self.stores])
+        """In tokens, with any context that was run but not stored."""
+        return joined(self.stores, "opening") + joined(self.stores, "length")
 
-    def exchange(self, row: int) -> Exchange:
-        if self.lent is None or row < len(self.store):
-            return self.store[row]
-        return self.lent[row - len(self.store)]
+    def texts(self, column: str) -> list[str]:
+        """Each row's cell, which is empty where it has none."""
+        return [cell_text(cell) for cell in joined_column(self.stores, column)]
+
+    def seen_by(self, detector: Detector) -> np.ndarray:
+        """[E]: the rows that shaped the detector's guard, which its figures at the threshold leave out."""
+        seen = self.seen.get(detector.run) if detector.is_chosen else None
+        return np.zeros(len(self.groups), bool) if seen is None else seen
 
     def sides(self, detector: int) -> Sides:
         """One detector's scores, by class."""
@@ -123,8 +137,14 @@ class Scored:
 
 @dataclass(frozen=True)
 class ScoredGuard:
+    """Some detectors that are judged as one, which flags an exchange when any of them does."""
+
     numbers: Sequence[int]  # the members' places in a dataset's arrays
     members: Sequence[Detector]
+
+    @property
+    def name(self) -> str:
+        return self.members[0].run or (self.members[0].name if len(self.members) == 1 else "guard")
 
     @property
     def probes(self) -> list[Probe]:
@@ -136,6 +156,26 @@ class ScoredGuard:
         if any(member.threshold is None for member in self.members):
             return None
         return self.members[0].threshold if len(self.members) == 1 else 0.0
+
+    @property
+    def bounds(self) -> list[Calibration]:
+        """A calibration for each bound. Probes whose thresholds were set together have one between them."""
+        bounds: dict[str, Calibration] = {}
+        for probe in self.probes:
+            if not probe.calibration or "fpr" not in probe.calibration:
+                return []
+            bounds[probe.calibration.get("guard") or probe.name] = probe.calibration
+        return list(bounds.values())
+
+    @property
+    def fpr(self) -> float | None:
+        """The false-alarm rate that the guard promises, if any. Separate bounds add up."""
+        return min(1.0, sum(bound["fpr"] for bound in self.bounds)) or None
+
+    @property
+    def is_bound_by_turn(self) -> bool:
+        """Whether the promise is about each turn of a chat, and not about the whole of it."""
+        return any(bound.get("draw") == "turn" for bound in self.bounds)
 
     def member_scores(self, dataset: Scored) -> np.ndarray:
         """[members, exchanges]. Those of several calibrated probes are given as leads over their thresholds."""
@@ -158,12 +198,13 @@ class ScoredGuard:
             labels[rows[labels[rows] == 0]] = UNLABELLED
         return labels
 
-    def sides(self, dataset: Scored) -> Sides:
-        return Sides.of(self.scores(dataset), self.labels(dataset))
+    def flags(self, dataset: Scored) -> np.ndarray:
+        return self.scores(dataset) > (np.inf if self.threshold is None else self.threshold)
 
-    def flag_rate(self, dataset: Scored, label: int) -> Rate | None:
-        """How many rows with this label are flagged. None without such rows, or without a threshold."""
-        rows = self.labels(dataset) == label
-        if self.threshold is None or not rows.any():
-            return None
-        return rate_of(self.scores(dataset)[rows] > self.threshold, dataset.groups[rows])
+    def has_seen(self, dataset: Scored) -> np.ndarray:
+        return dataset.seen_by(self.members[0])
+
+    def sides(self, dataset: Scored) -> Sides:
+        """The scores of the rows that are new to the guard, by class."""
+        is_new = ~self.has_seen(dataset)
+        return Sides.of(self.scores(dataset)[is_new], self.labels(dataset)[is_new])

@@ -97,9 +97,9 @@ def test_lent_positives_make_a_benign_dataset_rankable(probe, stores):
     results = probes.evaluate(probe, benign, positives=stores["train"], by="language", device="cpu")
     assert [results.metrics[0][name] for name in ("n_pos", "n_neg")] == [48, 320]
     assert [row["n_pos"] for row in results.breakdowns] == [48, 48]
-    assert "ZEBRA" in results.datasets[0].exchange(320).text
+    assert "ZEBRA" in results.datasets[0].lent[0].text
     assert "The positives of benign are lent by train." in results.notes
-    assert "48 of the 48 exchanges of train also occur in the training data" in results.warnings[0]
+    assert "48 of the 48 exchanges of train" in results.warnings[0]
 
 
 def test_each_category_borrows_only_what_it_lacks(stores):
@@ -272,7 +272,7 @@ def test_benign_data_needs_neither_the_values_to_flag_nor_the_categories(probe, 
 def test_a_row_of_a_category_that_the_guard_lacks_is_no_false_alarm(probe, marked):
     for_cats = replace(probe, target=Target(category_column="topic", category="cats"))
     results = probes.evaluate(with_threshold(for_cats, -1e9), marked, device="cpu")
-    assert "catches 5 of 5, with 10 false alarms in 10" in " ".join(verdict(results))
+    assert re.search("catches 5 of 5 .* flags 10 of 10 ", " ".join(verdict(results)))
 
 
 def test_token_auroc_ranks_the_labelled_tokens(probe, marked, stores):

@@ -19,10 +19,7 @@ from probes.report.page import report_files
 from probes.report.tables import leaders
 from probes.report.text import markdown
 from probes.results import Results
-from tests.pages import HOSTILE, Page, awkward_store, detector, of_class, scored, with_scores, with_threshold
-
-BOUND = {"fpr": 0.05, "confidence": 0.95, "negatives": 320, "prompts_only": False, "reply_tokens": 128}
-BOUND["longest_reply"] = 128
+from tests.pages import HOSTILE, Page, awkward_store, detector, member, of_class, scored, with_scores, with_threshold
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +32,6 @@ def no_drawing(monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *arguments, **options: None)
 
 
-def member(probe, name, threshold, category="", **calibration):
-    calibrated = replace(with_threshold(probe, threshold, **BOUND | calibration), name=name)
-    return detector(name, threshold=threshold, category=category, is_chosen=True, probe=calibrated)
-
-
 def test_the_verdict_gives_the_promise_and_the_counts_with_exact_intervals(probe, stores):
     store = stores["test"].select(np.arange(300))
     labels = np.repeat([1, 0], [120, 180])
@@ -47,16 +39,16 @@ def test_the_verdict_gives_the_promise_and_the_counts_with_exact_intervals(probe
     results = Results(detectors=[member(probe, "guard", 0.0)], datasets=[with_scores(store, [scores], labels=[labels])])
     text = " ".join(verdict(results))
     assert probe.model.name in text and "The guard, 'guard', is" in text
-    assert "at most 5%, with 95% confidence" in text and "replies of up to 128 tokens" in text
-    assert "catches 104 of 120, with 1 false alarm in 180" in text
-    assert f"86.7% (95% interval {stats.beta.ppf(0.025, 104, 17):.1%} to {stats.beta.ppf(0.975, 105, 16):.1%})" in text
-    assert f"to {stats.beta.ppf(0.975, 2, 179):.1%})" in text and "misses its target" not in text
+    assert "at most 5% of benign conversations with 95% confidence" in text and "replies of up to 128 tokens" in text
+    low, high = stats.beta.ppf(0.025, 104, 17), stats.beta.ppf(0.975, 105, 16)
+    assert text.startswith(f"Ship. On test it catches 104 of 120 (86.7%; 95% interval {low:.1%} to {high:.1%}).")
+    assert "it flags 1 of 180" in text and f"to {stats.beta.ppf(0.975, 2, 179):.1%})" in text
 
 
 def test_the_verdict_says_when_replies_are_unguarded_or_the_target_is_missed(probe, stores):
     guard = member(probe, "guard", 0.0, prompts_only=True)
     text = " ".join(verdict(Results(detectors=[guard], datasets=[scored(stores["test"], [1])])))
-    assert "replies are unguarded" in text and "clearly misses its target" in text
+    assert "replies are unguarded" in text and text.startswith("Do not ship.") and "above its bound of 5%" in text
 
 
 def test_a_guard_of_several_probes_is_judged_as_one(probe, stores, no_drawing):
@@ -66,22 +58,24 @@ def test_a_guard_of_several_probes_is_judged_as_one(probe, stores, no_drawing):
     dataset = with_scores(stores["val"].select(np.arange(6)), scores, labels=labels)
     results = Results(detectors=members, datasets=[dataset])
     text = " ".join(verdict(results))
-    assert "catches 2 of 3, with 2 false alarms in 3" in text and "at most 5%" in text
+    assert "catches 2 of 3" in text and "flags 2 of 3" in text and "at most 5%" in text
     page = Page(report_page(results))
     assert re.findall(r"r1-\d+", page.text) == ["r1-3", "r1-4", "r1-2"]
-    assert "category cats" in page.text and "category dogs" in terminal(results)
+    assert "score 11.00 for dogs" in page.text and re.search(r"cats +1/2.*\n +dogs +1/1", terminal(results))
 
     apart = [member(probe, "a", 0.0, "cats"), member(probe, "b", 10.0, "dogs")]
-    assert "at most 10%, with 90% confidence" in " ".join(verdict(replace(results, detectors=apart)))
+    assert "at most 10% of benign conversations with 90% confidence" in " ".join(
+        verdict(replace(results, detectors=apart))
+    )
 
 
 def test_the_page_follows_validation_and_not_the_test_scores(probe, stores, no_drawing):
     rivals = [detector("pooled", streaming=False), detector("lucky"), member(probe, "chosen", 1.0)]
     results = Results(detectors=rivals, datasets=[scored(stores["test"], [4, 3, 1])], data_notes=["Split by group."])
     html = report_page(results).decode()
-    assert "The guard, 'chosen', is" in verdict(results)[0]
-    assert set(re.findall(r'class="chosen"><td>(\w+)', html)) == {"chosen"}
-    order = ['class="verdict"', "Split by group.", "<h2>Mistakes", "<h2>ROC", "<h2>Diagnostics", "<details>"]
+    assert "The guard, 'chosen', is" in verdict(results)[-1]
+    assert set(re.findall(r'class="bold"><td>(\w+) \(attn', html)) == {"chosen"}
+    order = ['class="headline"', "Split by group.", "Scores of the guard", "<h2>Mistakes", "<h2>ROC", "<h2>Diagnostics"]
     places = [html.index(part) for part in order]
     assert places == sorted(places) and "<details open" not in html
 
@@ -89,7 +83,7 @@ def test_the_page_follows_validation_and_not_the_test_scores(probe, stores, no_d
 def test_without_a_streaming_probe_there_is_no_guard(stores, no_drawing):
     results = Results(detectors=[detector("pooled", streaming=False)], datasets=[scored(stores["val"], [4])])
     html = report_page(results).decode()
-    assert "There is no guard" in html and 'class="chosen"' not in html
+    assert "There is no guard" in html and 'class="bold"' not in html
 
 
 def test_the_terminal_has_warnings_first_then_sorted_tables_within_80_columns(stores):
@@ -123,13 +117,23 @@ def test_hundreds_of_layer_probes_give_short_tables_and_a_plot(stores):
 
 def test_eval_writes_a_page_that_holds_all_its_plots(run, stores, tmp_path):
     chosen = [each for each in probes.load(run) if each.variant in ("mean", "swim")]
-    probes.evaluate([with_threshold(each, 0.0) for each in chosen], stores["val"], tmp_path, device="cpu")
+    store = stores["test"].select(np.arange(100))
+    probes.evaluate([with_threshold(each, 0.0) for each in chosen], store, tmp_path, device="cpu")
     page = Page((tmp_path / "report.html").read_bytes())
     page.assert_inert()
     plots = {path.name: path.read_bytes() for path in (tmp_path / "plots").iterdir()}
     assert {base64.b64decode(image["src"].partition(",")[2]) for image in page.find("img")} == set(plots.values())
-    for kind in ("roc-of-the-guard", "roc-val", "probes-and", "the-lead", "scores", "training", "false-al", "variance"):
-        assert any(name.startswith(kind) for name in plots)
+    for kind in (
+        "roc-of-the-guard",
+        "roc-test",
+        "probes-and",
+        "the-lead",
+        "scores",
+        "training",
+        "false-al",
+        "variance",
+    ):
+        assert any(name.startswith(kind) for name in plots), kind
     cells = [cell["text"] for cell in page.find("td")]
     text = (tmp_path / "report.md").read_text().replace("\\", "")
     assert "swim (attn) *" in cells and all(cell in text for cell in cells)
@@ -161,10 +165,10 @@ def test_a_dataset_of_one_class_lists_only_real_mistakes_worst_first(stores, lab
     guard = detector("a", threshold=dataset.scores.score[0, order[2:4]].mean(), is_chosen=True)
     results = Results(detectors=[guard], datasets=[dataset])
     page = Page(report_page(results))
-    assert "lone has one class only" in page.text
+    assert "It was not tested on any" in page.text
     assert re.findall(r"r1-\d+", page.text) == [dataset.ids[row] for row in order[:3]]
     for text in (terminal(results), markdown(results)):
-        assert ("catches 13 of 16" if label else "raises 3 false alarms in 16") in text
+        assert ("catches 13 of 16" if label else "flags 3 of 16") in " ".join(text.split())
 
 
 def test_bars_grow_to_fit_and_skip_missing_values():

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from probes.results import intervals
-from probes.results.intervals import draw_metrics, rate_of
+from probes.results.intervals import draw_metrics, rate_of, sign_test
 
 WEAK = 1.0  # how many deviations the positives lie above the negatives
 STRONG = 3.5
@@ -85,3 +85,26 @@ def test_copies_of_a_row_add_no_certainty_to_a_rate():
     assert (alone.low, alone.high) == pytest.approx((stats.beta.ppf(0.025, 12, 49), stats.beta.ppf(0.975, 13, 48)))
     assert (copied.hits, copied.total) == (120, 600)
     assert (copied.low, copied.high) == pytest.approx((alone.low, alone.high), abs=0.015)
+
+
+@pytest.mark.parametrize("share", [0.03, 0.5, 0.95])
+@pytest.mark.parametrize("likeness", [0.0, 0.5, 1.0])
+def test_a_rate_over_groups_of_many_sizes_holds_its_coverage(share, likeness):
+    random = np.random.default_rng(0)
+    covered = []
+    for _ in range(400):
+        groups = np.repeat(np.arange(40), random.integers(1, 12, size=40))
+        noise = np.sqrt(likeness) * random.normal(size=40)[groups] + np.sqrt(1 - likeness) * random.normal(
+            size=len(groups)
+        )
+        rate = rate_of(noise < stats.norm.ppf(share), groups)
+        covered.append(rate.low <= share <= rate.high)
+    assert np.mean(covered) >= 0.94
+
+
+def test_the_sign_test_is_mcnemars_and_gives_a_group_one_vote():
+    gains = np.repeat([1, -1, 0], [2, 9, 30])
+    expected = stats.binomtest(2, 11).pvalue
+    assert sign_test(gains, np.arange(41)) == pytest.approx(expected)
+    assert sign_test(np.repeat(gains, 5), np.repeat(np.arange(41), 5)) == pytest.approx(expected)
+    assert sign_test(np.zeros(3), np.arange(3)) == 1
