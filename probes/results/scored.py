@@ -102,8 +102,9 @@ class Scored:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """In tokens, with any context that was run but not stored."""
-        return joined(self.stores, "opening") + joined(self.stores, "length")
+        """In tokens. The context of a placed row counts, although it was run as an opening and not stored."""
+        is_placed = np.array(self.texts("placed_in")) != ""
+        return joined(self.stores, "length") + is_placed * joined(self.stores, "opening")
 
     def texts(self, column: str) -> list[str]:
         """Each row's cell, which is empty where it has none."""

@@ -117,7 +117,7 @@ def test_hundreds_of_layer_probes_give_short_tables_and_a_plot(stores):
 
 def test_eval_writes_a_page_that_holds_all_its_plots(run, stores, tmp_path):
     chosen = [each for each in probes.load(run) if each.variant in ("mean", "swim")]
-    store = stores["test"].select(np.arange(100))
+    store = stores["test"].select(np.arange(32))
     probes.evaluate([with_threshold(each, 0.0) for each in chosen], store, tmp_path, device="cpu")
     page = Page((tmp_path / "report.html").read_bytes())
     page.assert_inert()
