@@ -4,15 +4,25 @@ from hypothesis import settings
 
 import actcache
 from tests import tiny
+from tests.pretend_card import pretend_card
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the tensors are tiny
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
+@pytest.fixture
+def card():
+    """The pretend card, even where there is a real one."""
+    with pretend_card() as card:
+        yield card
+
+
+@pytest.fixture(autouse=True)
+def some_card(request):
+    """A test that is marked `cuda` runs on the pretend card if there is no real one."""
+    if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
+        request.getfixturevalue("card")
 
 
 @pytest.fixture(scope="session")

@@ -160,6 +160,7 @@ def load_model(spec: ModelSpec) -> Any:
             device_map=_device_map(spec),
             attn_implementation="eager" if caps_attention(config) else None,
             use_safetensors=True,
+            use_kernels=False,  # on CUDA, transformers would fetch code from the hub and run it
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
         )
