@@ -17,7 +17,7 @@ from probes.bank.loader import Tile
 # Bounds the logits of all planes, and keeps a launch of `_split` over all planes within CUDA's largest grid.
 PARTIAL_VALUES = 250_000_000
 BLOCKS = {"T": 128, "C": 32, "B": 64}  # tokens, columns and stored elements that one program takes at a time
-LAUNCH = {"num_warps": 4, "num_stages": 3}
+LAUNCH = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}  # Triton warns if the last is left open
 
 
 @triton.jit
@@ -133,16 +133,18 @@ class FusedProduct:
         gradients_GKT = _whole_blocks(gradients_GKT)
         columns = gradients_GKT.shape[1]
         planes = len(tile.scales_LT)
+        # A packed element has two sums, which for a whole block would not fit an A100's registers.
+        blocks = BLOCKS | {"B": BLOCKS["B"] // 2} if self._is_packed else BLOCKS
         sums_KLW = total_KLW.new_zeros(columns, *total_KLW.shape[1:])
         for tokens in _token_slices(tile, columns):
             codes_NB, rows_T, stride, scales_LT = tile.take(tokens)
             width = codes_NB.shape[1]
-            grid = (columns // BLOCKS["C"], triton.cdiv(width, BLOCKS["B"]), planes)
+            grid = (columns // BLOCKS["C"], triton.cdiv(width, blocks["B"]), planes)
             with torch.cuda.device(codes_NB.device):
                 terms = self._split_terms(gradients_GKT[..., tokens], scales_LT)
                 _backward[grid](
                     codes_NB, rows_T, terms, sums_KLW, len(rows_T), stride,
-                    COLUMNS=columns, PLANES=planes, WIDTH=width, PACKED=self._is_packed, **BLOCKS, **LAUNCH,
+                    COLUMNS=columns, PLANES=planes, WIDTH=width, PACKED=self._is_packed, **blocks, **LAUNCH,
                 )  # fmt: skip
         total_KLW += sums_KLW[: len(total_KLW)]
 
@@ -156,7 +158,7 @@ class FusedProduct:
         planes, count = scales_LT.shape
         terms = scales_LT.new_empty(planes, count, 2 * columns, dtype=torch.bfloat16)
         grid = (columns // BLOCKS["C"], triton.cdiv(count, BLOCKS["T"]), planes)
-        _split[grid](gradients_KT, scales_LT, terms, count, COLUMNS=columns, T=BLOCKS["T"], C=BLOCKS["C"])
+        _split[grid](gradients_KT, scales_LT, terms, count, COLUMNS=columns, T=BLOCKS["T"], C=BLOCKS["C"], **LAUNCH)
         return terms
 
 

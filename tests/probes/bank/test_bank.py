@@ -22,7 +22,7 @@ from probes.training.job import Member
 from probes.training.optimiser import initial_weights
 from probes.training.trainer import Trainer, train
 from tests import naive, tiny
-from tests.probes.bank.jobs import ATTENTION, DEVICES, FEATURES, MEMBERS, RATES, job
+from tests.probes.bank.jobs import ATTENTION, DEVICES, FEATURES, MEMBERS, RATES, job, product_case
 
 LONG_ROW = {"id": "long", "label": 1, "messages": [{"role": "user", "content": "oak tea " * 36}], "language": "French"}
 
@@ -39,22 +39,16 @@ def assert_same(first, second, tolerance):
 @pytest.mark.parametrize(("columns", "width", "tokens"), [(1, 16, 1), (37, 208, 4500)])
 def test_every_product_matches_float64(encoding, device, by_plane, columns, width, tokens, monkeypatch):
     monkeypatch.setitem(matmul.PIECE_VALUES, device, 2 * matmul.PIECE_TOKENS * 74)  # pieces of one or two planes
-    torch.manual_seed(0)
-    codes, scales = encoding.quantise(torch.randn(3, 5000, width))
-    rows = torch.randperm(5000)[:tokens]
-    weights = torch.randn(columns, 3, width)
-    gradients = torch.randn(3 if by_plane else 1, columns, tokens) * torch.rand(columns, 1) ** 8
-    x = (encoding.unpack(codes).double() * scales[..., None])[:, rows]
-    logits = torch.einsum("klw,ltw->lkt", weights.double(), x)
-    logits = logits if by_plane else logits.sum(0, keepdim=True)
-    totals = 1 + (gradients.double() @ x).transpose(0, 1)
-    tile = Tile(codes.flatten(0, 1).to(device), rows.to(device), 5000, scales[:, rows].to(device))
+    case = product_case(encoding, by_plane, columns, width, tokens)
+    codes, rows, stride, scales = case.tile
+    tile = Tile(codes.to(device), rows.to(device), stride, scales.to(device))
+    totals = 1 + case.total
     kinds = {Product, matmul.fastest_product(encoding, torch.device(device))}
     for kind in kinds | ({IntegerProduct} if device == "cpu" and encoding.bits < 16 else set()):
-        product = kind(weights.to(device), encoding, by_plane)
-        assert (product.forward(tile).cpu() - logits).norm() <= 2e-4 * logits.norm()
+        product = kind(case.weights.to(device), encoding, by_plane)
+        assert (product.forward(tile).cpu() - case.logits).norm() <= 2e-4 * case.logits.norm()
         total = torch.ones(columns, 3, width, device=device)
-        product.backward(tile, gradients.to(device), total)
+        product.backward(tile, case.gradients.to(device), total)
         assert ((total.cpu() - totals).norm(dim=(1, 2)) <= 3e-4 * totals.norm(dim=(1, 2))).all()
     assert not matmul.KernelProduct.has_failed
 
