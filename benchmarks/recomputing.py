@@ -5,8 +5,9 @@ from typing import Any
 
 from actcache import Store
 from actcache.model.forward import CPU_BATCH, GPU_BATCH, Backbone, Forward, padded_ids
+from actcache.model.prefixes import running_order
 from actcache.model.sites import run_layers
-from actcache.model.tokens import Tokens, mark_shared
+from actcache.model.tokens import Tokens
 from actcache.support import cut_batches
 
 
@@ -21,7 +22,7 @@ def plain_hooks(backbone: Backbone, exchanges: Sequence[Tokens]) -> None:
 
 def shared_opening(backbone: Backbone, exchanges: Sequence[Tokens]) -> None:
     """As `plain_hooks`, but with no hooks, and what rows have in common at their start is computed once."""
-    bare_forward(backbone, [sorted(mark_shared(exchanges), key=lambda tokens: (tokens.prefix, -tokens.length))])
+    bare_forward(backbone, [[exchanges[row] for row in running_order([tokens.ids for tokens in exchanges])]])
 
 
 def bare_forward(backbone: Backbone, parts: Sequence[Sequence[Tokens]]) -> None:

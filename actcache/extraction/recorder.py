@@ -92,13 +92,13 @@ def format_1_sample(table: RowTable, seed: int) -> list[Tokens]:
     sample = []
     for row in np.random.default_rng([seed, 1]).permutation(len(table)):
         tokens = table.tokens(row)
-        first = max(tokens.opening, tokens.shared)
+        first = max(tokens.opening, int(table["shared"][row]))
         stop = first + 192
-        sample.append(Tokens(ids=tokens.ids[:stop], roles=tokens.roles[:stop], opening=first, shared=tokens.shared))
+        sample.append(Tokens(ids=tokens.ids[:stop], roles=tokens.roles[:stop], opening=first))
         wanted -= sample[-1].length
         if wanted <= 0:
             break
-    return sorted(sample, key=lambda tokens: (tokens.prefix, -tokens.length))
+    return sorted(sample, key=lambda tokens: -tokens.length)
 
 
 class Calibration(NamedTuple):

@@ -30,6 +30,7 @@ from .loading import (
     weight_signature as weight_signature,
     without_adapter as without_adapter,
 )
+from .prefixes import running_order as running_order
 from .record import (
     RENDERING as RENDERING,
     SAMPLING_DEFAULTS as SAMPLING_DEFAULTS,
@@ -42,6 +43,7 @@ from .record import (
 from .reference import Reference as Reference, reference_of as reference_of
 from .rendering import Renderer as Renderer, transcript as transcript
 from .sites import (
+    attention_kernels as attention_kernels,
     cache_keyword as cache_keyword,
     check_hooks as check_hooks,
     hooked as hooked,
@@ -49,4 +51,4 @@ from .sites import (
     tap_of as tap_of,
     thread_hook as thread_hook,
 )
-from .tokens import Tokens as Tokens, mark_shared as mark_shared
+from .tokens import Tokens as Tokens

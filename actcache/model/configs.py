@@ -34,3 +34,10 @@ def rope_switch(config: Any) -> int | None:
         if rope.get("rope_type") == "dynamic":
             return context_of(config)
     return None
+
+
+def only_attends(config: Any) -> bool:
+    """Whether the config names no layer that mixes tokens otherwise than by attention, whole or in a sliding window."""
+    config = config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ()
+    return set(kinds) <= {"full_attention", "sliding_attention"} and not getattr(config, "attention_chunk_size", None)

@@ -38,6 +38,8 @@ TRIAL_IDS = [[5, 9, 3, 7, 11, 4, 8, 6], [5, 9, 3, 7, 12, 13, 10, 14]]
 ALIKE = 4
 
 _changing_hooks = threading.Lock()  # torch numbers its hooks with a counter that has no lock
+_switching_cudnn = threading.Lock()
+_cudnn_before: list[bool] = []
 
 Receiver = Callable[[str, int, Tensor], None]  # site, layer, activations [rows, tokens, hidden]
 
@@ -149,6 +151,22 @@ def hooked(model: Any, sites: Sequence[str], layers: Sequence[int], receive: Rec
         yield
 
 
+@contextmanager
+def attention_kernels() -> Iterator[None]:
+    """Keep torch from cuDNN's attention, which builds a plan for each new shape, and ours nearly all differ.
+
+    The switch is the whole process's, so it is put back when the last of our threads leaves.
+    """
+    with _switching_cudnn:
+        _cudnn_before.append(torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        with _switching_cudnn:
+            torch.backends.cuda.enable_cudnn_sdp(_cudnn_before.pop())
+
+
 def cache_keyword(module: nn.Module) -> str:
     """transformers renamed it, and older releases ignore the new name without a word."""
     return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
@@ -156,7 +174,13 @@ def cache_keyword(module: nn.Module) -> str:
 
 @torch.inference_mode()
 def run_layers(
-    model: Any, ids_RT: Tensor, sites: Sequence[str], layers: Sequence[int], receive: Receiver, cache: Any = None
+    model: Any,
+    ids_RT: Tensor,
+    sites: Sequence[str],
+    layers: Sequence[int],
+    receive: Receiver,
+    cache: Any = None,
+    **inputs: Tensor,
 ) -> None:
     """Run right-padded ids as far as the last wanted layer. A causal model needs no mask for that padding."""
 
@@ -166,8 +190,8 @@ def run_layers(
     decoder = model.get_decoder()
     last = decoder_layers(model)[max(layers)]
     ids_RT = ids_RT.to(model.device, non_blocking=True)
-    with hooked(model, sites, layers, receive), thread_hook(last, stop), suppress(_Enough):
-        decoder(input_ids=ids_RT, use_cache=cache is not None, **{cache_keyword(decoder): cache})
+    with attention_kernels(), hooked(model, sites, layers, receive), thread_hook(last, stop), suppress(_Enough):
+        decoder(input_ids=ids_RT, use_cache=cache is not None, **{cache_keyword(decoder): cache}, **inputs)
 
 
 def collect(
@@ -309,6 +333,6 @@ def leaves_activations(model: Any, sites: Sequence[str], layers: Sequence[int]) 
         originals.append(acts)
         copies.append(acts.clone())
 
-    with hooked(model, sites, layers, receive):
+    with attention_kernels(), hooked(model, sites, layers, receive):
         model.get_decoder()(input_ids=torch.tensor([[5]], device=model.device), use_cache=False)
     return all(acts.device == model.device for acts in originals) and all(map(torch.equal, originals, copies))

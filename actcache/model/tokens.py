@@ -1,8 +1,6 @@
-"""An exchange as token ids, and the prefixes that exchanges share."""
+"""An exchange as token ids."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +11,6 @@ from actcache.settings import ROLES
 ASSISTANT = ROLES.index("assistant")
 NO_MESSAGE = -1  # of tool definitions, and of a reply that is not among the row's messages
 
-SHORTEST_SHARED = 32  # tokens after the opening; a shorter prefix is not worth a pass of its own
-# A shared prefix needs an attention mask, which is slower than the causal kernel, so long rows skip short ones.
-LONGEST_ROW_PER_PREFIX_TOKEN = 24
-
 
 class Tokens(NamedTuple):
     """A rendered exchange. `messages` and `offsets` are None if the ids were not rendered from a row."""
@@ -24,7 +18,6 @@ class Tokens(NamedTuple):
     ids: np.ndarray  # int32: all that the model reads
     roles: np.ndarray  # uint8: for each id, an index into ROLES
     opening: int  # leading tokens that are the template's own, and are not stored
-    shared: int = 0  # leading tokens to compute once for all the rows that begin with them
     messages: np.ndarray | None = None  # int32: for each id, an index into `row.messages`, or NO_MESSAGE
     # int32 [ids, 2]: the characters of that message's content that each token covers, end excluded.
     # (0, 0) for a token that covers none, as in a header, a closing, a call or a `reasoning` field.
@@ -36,10 +29,6 @@ class Tokens(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.ids) - self.opening
-
-    @property
-    def prefix(self) -> bytes:
-        return self.ids[: self.shared].tobytes()
 
     @property
     def fingerprint(self) -> int:
@@ -80,39 +69,3 @@ class Tokens(NamedTuple):
             messages=None if self.messages is None else extended(self.messages, NO_MESSAGE),
             offsets=None if self.offsets is None else extended(self.offsets, 0),
         )
-
-
-class _Prefix(NamedTuple):
-    length: int
-    hash: int
-
-
-def _turn_prefixes(tokens: Tokens) -> list[_Prefix]:
-    """Each long prefix that ends where the role changes."""
-    prefixes = []
-    start = 0
-    running_hash = 0
-    for end in (np.flatnonzero(np.diff(tokens.roles)) + 1).tolist():
-        running_hash = hash((running_hash, tokens.ids[start:end].tobytes()))
-        start = end
-        if end - tokens.opening >= SHORTEST_SHARED:
-            prefixes.append(_Prefix(length=end, hash=running_hash))
-    return prefixes
-
-
-def mark_shared(exchanges: Sequence[Tokens]) -> list[Tokens]:
-    """Share the leading turns, such as a system prompt, whose reuse saves most; or else the opening."""
-    candidates = [_turn_prefixes(tokens) for tokens in exchanges]
-    uses = Counter(prefix for prefixes in candidates for prefix in prefixes)
-
-    def tokens_saved(prefix: _Prefix) -> int:
-        return (uses[prefix] - 1) * prefix.length
-
-    marked = []
-    for tokens, prefixes in zip(exchanges, candidates, strict=True):
-        reused = [prefix for prefix in reversed(prefixes) if uses[prefix] > 1]  # the longer one wins a tie
-        shared = max(reused, key=tokens_saved).length if reused else tokens.opening
-        if shared * LONGEST_ROW_PER_PREFIX_TOKEN < len(tokens.ids):
-            shared = 0
-        marked.append(tokens._replace(shared=shared))
-    return marked

@@ -9,7 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from actcache.errors import UserError
-from actcache.model.tokens import ASSISTANT, Tokens, mark_shared
+from actcache.model.prefixes import families, running_order, shared_lengths
+from actcache.model.tokens import ASSISTANT, Tokens
 from actcache.storage import markers
 from actcache.storage.arrays import GROUP, dump_array, load_array
 from actcache.storage.files import Files
@@ -52,16 +53,17 @@ def prompt_fingerprint(tokens: Tokens) -> int:
 
 
 def deal(exchanges: Sequence[Tokens], part_tokens: int, seed: int) -> list[list[int]]:
-    """Deal rows into parts at random, since files are often sorted by label; then order each part for batching."""
+    """Deal rows into parts at random, since files are often sorted by label, but keep together what shares a prefix."""
     parts: list[list[int]] = []
     room = 0
-    for row in np.random.default_rng(seed).permutation(len(exchanges)).tolist():
-        if exchanges[row].length > room:
+    for family in families(exchanges, part_tokens, seed):
+        size = sum(exchanges[row].length for row in family)
+        if size > room:
             parts.append([])
             room = part_tokens
-        parts[-1].append(row)
-        room -= exchanges[row].length
-    return [sorted(part, key=lambda row: (exchanges[row].prefix, -exchanges[row].length)) for part in parts]
+        parts[-1] += family
+        room -= size
+    return [[part[index] for index in running_order([exchanges[row].ids for row in part])] for part in parts]
 
 
 def _places(exchanges: Sequence[Tokens], manifest: Manifest, number: int) -> dict[str, np.ndarray]:
@@ -94,10 +96,11 @@ class RowTable:
     @staticmethod
     def build(rendered: Rendered, conversations: np.ndarray, manifest: Manifest, number: int) -> "RowTable":
         """The table of the manifest's source with that number."""
-        exchanges = mark_shared(rendered.exchanges)
+        exchanges = rendered.exchanges
         arrays = _places(exchanges, manifest, number)
-        for name in ("opening", "shared", "fingerprint"):
+        for name in ("opening", "fingerprint"):
             arrays[name] = np.array([getattr(tokens, name) for tokens in exchanges], np.int64)
+        arrays["shared"] = shared_lengths([tokens.ids for tokens in exchanges])
         arrays["prompt_fingerprint"] = np.array([prompt_fingerprint(tokens) for tokens in exchanges], np.int64)
         for name in ("roles", "messages", "offsets"):
             arrays[name] = np.concatenate([getattr(tokens, name) for tokens in exchanges])
@@ -142,8 +145,7 @@ class RowTable:
         """All that the model reads of the row."""
         opening = int(self["opening"][row])
         span = slice(self.ends[row] - self["length"][row] - opening, self.ends[row])
-        shared = int(self["shared"][row])
-        return Tokens(ids=self["token_ids"][span], roles=self["roles"][span], opening=opening, shared=shared)
+        return Tokens(ids=self["token_ids"][span], roles=self["roles"][span], opening=opening)
 
     def alignment(self, row: int) -> Alignment:
         return Alignment(messages=self.stored("messages", row), offsets=self.stored("offsets", row))

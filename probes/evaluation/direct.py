@@ -20,7 +20,7 @@ from actcache.model import (
     load_config,
     load_model,
     load_tokenizer,
-    mark_shared,
+    running_order,
 )
 from actcache.settings import LengthLimit, ModelSpec
 from actcache.support import progress
@@ -47,7 +47,7 @@ def score_rows(probes: Sequence[Probe], rows: Sequence[Row], spec: ModelSpec, li
     for numbers in with_same_options.values():
         renderer = Renderer(tokenizer, template_options_of(probes[numbers[0]]))
         exchanges, _ = renderer.render_all(rows, context, limit, check_labels=False)
-        renderings.append(mark_shared(exchanges))
+        renderings.append(exchanges)
 
     backbone = Backbone(load_model(spec))
     scores_PE = np.empty((len(probes), len(rows)))
@@ -81,17 +81,15 @@ def _score_exchanges(probes: Sequence[Probe], exchanges: Sequence[Tokens], backb
         return projection(acts_SLTH.permute(2, 0, 1, 3).flatten(1))
 
     # Rows that share a prefix come together, so that it is computed and projected once.
-    order = sorted(range(len(exchanges)), key=lambda row: (exchanges[row].prefix, -exchanges[row].length))
+    order = running_order([tokens.ids for tokens in exchanges])
     scores_PE = np.empty((len(probes), len(exchanges)))
-    prefix = None
-    projected_prefix: list[Tensor] = []
+    projected: list[tuple[Kept, Tensor]] = []  # the pieces of the last row
     with progress("Scoring", sum(tokens.length for tokens in exchanges)) as bar:
-        for row, (*shared, own) in zip(order, forward.run([exchanges[row] for row in order]), strict=True):
+        for row, pieces in zip(order, forward.run([exchanges[row] for row in order]), strict=True):
             tokens = exchanges[row]
-            if tokens.prefix != prefix:
-                prefix = tokens.prefix
-                projected_prefix = [project(piece) for piece in shared]
-            projected_TC = torch.cat([*projected_prefix, project(own)])
+            known = {id(piece): piece_TC for piece, piece_TC in projected}
+            projected = [(piece, known[id(piece)] if id(piece) in known else project(piece)) for piece in pieces]
+            projected_TC = torch.cat([piece_TC for _, piece_TC in projected])
             for number, values_1V1T in enumerate(projection.values(projected_TC[None])):
                 scores_PE[number, row] = _score(probes[number], values_1V1T, tokens)
             bar.update(tokens.length)

@@ -1,89 +1,37 @@
 """In every family, `attn` and `mlp` are what the blocks add to the residual stream, however rows are batched."""
 
 import json
-import math
 
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from actcache import UserError
 from actcache.data import read_row
-from actcache.model import Backbone, Forward, LanguageModel, check_hooks, mark_shared, sites
+from actcache.model import Backbone, Forward, LanguageModel, check_hooks, sites
 from actcache.model.loading import check_config
 from actcache.model.record import Sampling
 from actcache.model.replies import write_replies
 from actcache.settings import SITES, ModelSpec
 from tests import tiny
+from tests.actcache.model.plain import (
+    RELATED,
+    ROWS,
+    assert_runs_as_alone,
+    keeping_all,
+    on_cpu,
+    plainly_loaded,
+)
 
-PROMPT = {"role": "system", "content": "Answer in few words, and name no animals at all."}
-ROWS = [row | {"messages": [PROMPT, *row["messages"]]} for row in tiny.rows(3, longest=4)] + tiny.rows(2, longest=4)
-# The module that reads the stream between attention and the MLP, where that is not `post_attention_layernorm`.
-READS_MIDDLE = {
-    "gpt2": "ln_2",
-    "lfm2": "ffn_norm",
-    "olmo2": "mlp",
-    **dict.fromkeys(["gemma2", "gemma3_text", "gemma4_text", "gemma3n_text"], "pre_feedforward_layernorm"),
-}
-
-
-def additions(layer, family, inputs, outputs):
-    """Attention's addition, the MLP's, and the layer's output, from the stream itself wherever it shows them."""
-    before, after = inputs[layer], outputs[layer]
-    if family == "gpt_neox":  # the two run side by side
-        return outputs[layer.attention], after - before - outputs[layer.attention], after
-    if family == "nemotron_h":
-        zero = torch.zeros_like(after)
-        return (zero, after - before, after) if layer.block_type in ("mlp", "moe") else (after - before, zero, after)
-    middle = inputs[getattr(layer, READS_MIDDLE.get(family, "post_attention_layernorm"))]
-    if family == "gemma3n_text":
-        attn = middle * math.sqrt(2) - outputs[layer.laurel] - inputs[layer.input_layernorm]
-        return attn, inputs[layer.altup.router_norm] - middle, after[0]
-    if family == "gemma4_text":
-        return middle - before, inputs[layer.per_layer_input_gate] - middle, after
-    return middle - before, after - middle, after
-
-
-def from_the_stream(model, ids):
-    """[sites, layers, tokens, hidden] from one plain pass."""
-    inputs, outputs = {}, {}
-
-    def record(module, arguments, output):
-        inputs[module] = arguments[0].clone() if arguments and torch.is_tensor(arguments[0]) else None
-        output = output[0] if isinstance(output, tuple) else output
-        outputs[module] = output.clone() if torch.is_tensor(output) else None
-
-    decoder = model.get_decoder()
-    layers = decoder.h if hasattr(decoder, "h") else decoder.layers
-    handles = [module.register_forward_hook(record) for module in layers.modules()]
-    with torch.no_grad():
-        model(input_ids=torch.tensor([ids.tolist()]))
-    for handle in handles:
-        handle.remove()
-    family = model.config.get_text_config().model_type
-    return torch.stack([torch.cat(additions(layer, family, inputs, outputs)) for layer in layers], dim=1)
+HYBRIDS = ("qwen3_next", "qwen3_5", "granitemoehybrid", "lfm2", "nemotron_h")
 
 
 def assert_forward_matches(spec, plain, rows=ROWS):
     loaded = LanguageModel(spec)
-    exchanges = mark_shared([loaded.renderer.render(read_row(row)) for row in rows])
-    forward = Forward(Backbone(loaded.model), SITES, range(loaded.config.num_hidden_layers), lambda *found: found[2:])
-    for tokens, pieces in zip(exchanges, forward.run(exchanges), strict=True):
-        actual = torch.cat([acts for (acts,) in pieces], dim=2)
-        expected = from_the_stream(plain, tokens.ids)[:, :, tokens.opening :]
-        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * expected.abs().max().item())
+    exchanges = [loaded.renderer.render(read_row(row)) for row in rows]
+    assert_runs_as_alone(keeping_all(Backbone(loaded.model)), exchanges, plain)
     return loaded
-
-
-def plainly_loaded(folder, family):
-    auto = transformers.AutoModelForImageTextToText if family in tiny.MULTIMODAL else transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder, attn_implementation="eager")
-
-
-def on_cpu(folder, adapter=None):
-    return ModelSpec(str(folder), adapter=adapter and str(adapter), device="cpu")
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.MORE_FAMILIES, *tiny.MULTIMODAL])
@@ -91,7 +39,10 @@ def test_sites_are_what_the_blocks_add_and_batched_replies_are_the_lone_ones(fam
     folder = tiny.save_model(tmp_path, family)
     check_config(on_cpu(folder), SITES)
     plain = plainly_loaded(folder, family)
-    model = assert_forward_matches(on_cpu(folder), plain).model
+    model = LanguageModel(on_cpu(folder)).model
+    backbone = Backbone(model)
+    assert backbone.packs == (family not in HYBRIDS)
+    assert_runs_as_alone(keeping_all(backbone, batch_tokens=200), RELATED, plain)
 
     prompts = [np.arange(40, 44), np.arange(60, 75)]
     for prompt, reply in zip(prompts, write_replies(model, prompts, Sampling(3, temperature=0), 0), strict=True):
@@ -121,14 +72,12 @@ def test_gemma_2_keeps_its_soft_capping(tmp_path):
         assert_forward_matches(on_cpu(capped), plainly_loaded(uncapped, "gemma2"))
 
 
-def test_with_longrope_short_rows_share_a_batch_and_long_ones_do_not_disturb_them(tmp_path):
+def test_with_longrope_long_rows_do_not_disturb_short_ones(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
     folder = tiny.save_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=75)
     loaded = assert_forward_matches(on_cpu(folder), plainly_loaded(folder, "phi3"))
     exchanges = [loaded.renderer.render(read_row(row)) for row in ROWS]
     assert [len(tokens.ids) > 75 for tokens in exchanges] == [True, True, True, False, False]
-    batches = Forward(Backbone(loaded.model), SITES, [0], lambda *found: found[2:]).batches(exchanges)
-    assert [len(batch) for batch in batches] == [1, 1, 1, 2]
 
 
 def save_lora(model, folder, **settings):

@@ -13,12 +13,18 @@ import actcache
 from actcache import UserError
 from actcache.data import read_row
 from actcache.encodings import ENCODINGS
-from actcache.model import Backbone, Forward, LanguageModel, hooked, mark_shared, weight_signature
+from actcache.model import Backbone, LanguageModel, hooked, weight_signature
 from actcache.model.loading import check_config
 from actcache.model.sites import collect
 from actcache.settings import SITES, ModelSpec
 from tests import tiny
-from tests.actcache.model.test_families import PROMPT, ROWS, from_the_stream, on_cpu, plainly_loaded
+from tests.actcache.model.plain import (
+    ROWS,
+    edited,
+    from_the_stream,
+    on_cpu,
+    plainly_loaded,
+)
 
 
 @pytest.fixture
@@ -62,33 +68,6 @@ def test_a_store_can_hold_a_site_that_is_zero_in_some_layers(extract, tmp_path):
     assert relative_error(stored, expected_values(folder, ROWS[:1], "nemotron_h")) < 0.03
 
 
-def passes(model, rows, layers):
-    """The rendered rows, and the name and input shape of each embedding, layer, final norm and head that runs."""
-    loaded = LanguageModel(on_cpu(model))
-    forward = Forward(Backbone(loaded.model), SITES, layers, lambda *found: found[2:], batch_tokens=1)
-    decoder, seen = loaded.model.model, []
-    parts = {"embedding": decoder.embed_tokens, "norm": decoder.norm, "head": loaded.model.lm_head}
-    for name, module in (parts | dict(enumerate(decoder.layers))).items():
-        module.register_forward_pre_hook(lambda _, inputs, name=name: seen.append((name, inputs[0].shape)))
-    exchanges = mark_shared([loaded.renderer.render(read_row(row)) for row in rows])
-    list(forward.run(exchanges))
-    return exchanges, seen
-
-
-@pytest.mark.parametrize(("rows", "text"), [(ROWS[3:], "Be kind."), (ROWS[:3], PROMPT["content"])])
-def test_a_shared_opening_or_system_prompt_is_computed_once(model, rows, text):
-    exchanges, seen = passes(model, rows, [0])
-    prefix = exchanges[0].shared
-    assert prefix >= len(text) + len("system")
-    computed = sum(shape.numel() for name, shape in seen if name == "embedding")
-    assert computed == sum(len(tokens.ids) for tokens in exchanges) - prefix * (len(rows) - 1)
-
-
-def test_one_pass_serves_all_sites_and_stops_after_the_last_wanted_layer(model):
-    _, seen = passes(model, ROWS[3:4], [1])
-    assert [name for name, _ in seen] == ["embedding", 0, 1] * 2  # the opening, then the row
-
-
 def test_hooks_see_only_their_own_threads_passes(model):
     loaded = LanguageModel(on_cpu(model)).model
     inputs = [torch.arange(start, start + 6)[None] for start in range(0, 80, 10)]
@@ -106,14 +85,6 @@ def test_hooks_see_only_their_own_threads_passes(model):
     for repeats, alone in zip(results, expected, strict=True):
         torch.testing.assert_close(repeats, [alone] * 5)
     assert not any(module._forward_hooks for module in loaded.modules())
-
-
-def edited(model, tmp_path, edit):
-    folder = shutil.copytree(model, tmp_path / "edited")
-    weights = load_file(folder / "model.safetensors")
-    edit(weights)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    return folder
 
 
 def configured(model, tmp_path, **changes):
@@ -202,7 +173,7 @@ def test_an_fp8_checkpoint_loads(model, tmp_path):
 def test_a_checkpoints_use_cache_false_is_overridden(tmp_path):
     loaded = LanguageModel(on_cpu(tiny.save_model(tmp_path, use_cache=False))).model
     assert loaded.generation_config.use_cache
-    assert Backbone(loaded).shares
+    assert Backbone(loaded).resumes
 
 
 def test_a_template_that_only_the_processor_has_is_used(tmp_path):

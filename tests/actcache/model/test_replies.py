@@ -12,8 +12,12 @@ from actcache.model.record import Sampling, sampling_used
 from actcache.model.reference import fixed_exchanges, reference_ids
 from actcache.model.replies import write_replies
 from tests import templates, tiny
-from tests.actcache.model.test_families import from_the_stream, on_cpu, plainly_loaded
-from tests.actcache.model.test_models import edited
+from tests.actcache.model.plain import (
+    edited,
+    from_the_stream,
+    on_cpu,
+    plainly_loaded,
+)
 
 PROMPTS = [np.arange(start, start + length) for start, length in [(10, 3), (30, 9), (50, 5), (70, 9)]]
 

@@ -21,7 +21,7 @@ import actcache
 import probes
 from actcache import DamagedStoreError, UserError
 from actcache.extraction import recorder
-from actcache.model import forward
+from actcache.model import packing
 from actcache.storage import inspection, manifest
 from actcache.storage.files import Folder
 from actcache.support.atomic import PARTIAL
@@ -434,14 +434,14 @@ def test_6_a_nearly_full_disk_needs_room_only_for_what_is_added(extract, finishe
 def test_6_out_of_memory_retries_in_smaller_batches(extract, model, tmp_path, monkeypatch, caplog):
     rows, options = tiny.rows(12), {"part_tokens": 512, "encoding": "bf16"}
     expected = tiny.values(actcache.extract(rows, model, tmp_path / "roomy", workers=WORKERS, **SMALL | options))
-    run_layers, room = forward.run_layers, 20
+    run_layers, room = packing.run_layers, 20
 
-    def cramped(model, ids_RT, *rest):
+    def cramped(model, ids_RT, *rest, **inputs):
         if ids_RT.numel() > room:
             raise torch.OutOfMemoryError
-        run_layers(model, ids_RT, *rest)
+        run_layers(model, ids_RT, *rest, **inputs)
 
-    monkeypatch.setattr(forward, "run_layers", cramped)
+    monkeypatch.setattr(packing, "run_layers", cramped)
     with pytest.raises(UserError, match="Out of GPU memory on a single exchange"):
         extract(rows, **options)
     room = 100

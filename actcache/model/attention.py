@@ -1,0 +1,64 @@
+"""Taking over a model's attention through transformers' interface, so that we decide which keys each token sees."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+IMPLEMENTATION = "actcache"
+# Of a module, its queries, keys and values [rows, heads, tokens, width], its sliding window, and the family's options.
+# It returns [rows, tokens, heads, width].
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, int | None, dict[str, Any]], Tensor]
+# The keys and the values [heads, tokens, width] of each attention module.
+KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]
+
+_attend: ContextVar[Attend] = ContextVar("attend")
+
+
+def _empty_mask(*, local_size: int | None = None, **_: Any) -> Tensor | None:
+    """A model hands each layer the mask of its kind. Ours is empty, and its width tells the layer its window."""
+    return None if local_size is None else torch.empty(0, 1, 1, local_size)
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    window = None if attention_mask is None else attention_mask.shape[-1]
+    return _attend.get()(module, query, key, value, window, options), None
+
+
+AttentionMaskInterface.register(IMPLEMENTATION, _empty_mask)
+AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+@contextmanager
+def attending(model: Any, attend: Attend) -> Iterator[None]:
+    """Have the model call `attend` in place of its own attention. No other thread may use the model meanwhile."""
+    config = model.config.get_text_config()
+    own = config._attn_implementation
+    config._attn_implementation = IMPLEMENTATION
+    earlier = _attend.set(attend)
+    try:
+        yield
+    finally:
+        _attend.reset(earlier)
+        config._attn_implementation = own
+
+
+def as_mask(is_seen: Tensor, dtype: torch.dtype) -> Tensor:
+    """What is added to attention logits. It is finite, so that a query which sees nothing gives no NaN."""
+    mask = torch.zeros_like(is_seen, dtype=dtype)
+    return mask.masked_fill_(~is_seen, torch.finfo(dtype).min / 2)
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """Integers as a tensor on the device. Pinned memory lets the copy wait for the device while the host goes on."""
+    tensor = torch.from_numpy(np.array(values, np.int64))
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
