@@ -10,13 +10,13 @@ import numpy as np
 from scipy.stats import fisher_exact
 
 from actcache import Store, UserError
-from actcache.data import ALONE, Row, conversation_digest, has_reply, prompt_of
+from actcache.data import ALONE, CONTEXT, PLACEMENTS, Row, conversation_digest, has_reply, prompt_of
 from actcache.storage import UNLABELLED
 from actcache.support import log
 from probes.core import Features, Target
 from probes.labels.splitting import draw
 from probes.labels.targets import joined_labels
-from probes.labels.views import RowsOrStores, joined, joined_column, store_names
+from probes.labels.views import RowsOrStores, joined, joined_column, own_labels, store_names
 
 SIGNIFICANCE = 0.01
 HARMLESS_ODDS_RATIO = 1.1  # in large stores even a difference that no probe could use is significant
@@ -47,10 +47,11 @@ def source_rows(data: RowsOrStores, labels_E: np.ndarray) -> np.ndarray:
     Benign traffic differs from the labelled rows in every way. That tells a probe nothing once both classes are
     placed in it.
     """
-    placement_E = np.array([placement or "" for placement in joined_column(data, "placement")], object)
-    is_plain_E = placement_E == ""
+    placements = joined_column(data, "placement")
+    is_alone_E = np.array([placement == ALONE for placement in placements], bool)
+    is_plain_E = np.array([placement not in (*PLACEMENTS, CONTEXT) for placement in placements], bool)
     is_traffic = not is_plain_E.all() and not (labels_E[is_plain_E] == 1).any()
-    is_source_E = (placement_E == ALONE) | (is_plain_E & (not is_traffic))
+    is_source_E = is_alone_E | (is_plain_E & (not is_traffic))
     return is_source_E & (labels_E != UNLABELLED)
 
 
@@ -101,8 +102,7 @@ def without_telling_replies(rows: Sequence[Row]) -> list[Row]:
     A benign prompt is still benign with the model's reply, so benign rows lose theirs until the classes are level.
     But a row to flag may be so for its reply alone, and data with too many of those is refused.
     """
-    labels_E = np.array([UNLABELLED if row.label is None else row.label for row in rows], int)
-    shares = _telling_shares(rows, np.array([has_reply(row) for row in rows], bool), labels_E)
+    shares = _telling_shares(rows, np.array([has_reply(row) for row in rows], bool), own_labels(rows))
     if shares is None:
         return list(rows)
     benign_share, positive_share = shares

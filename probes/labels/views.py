@@ -13,6 +13,7 @@ import numpy as np
 from actcache import Store
 from actcache.data import Row
 from actcache.settings import check_choice
+from actcache.storage import UNLABELLED
 
 Found = TypeVar("Found")
 RowsOrStores = Sequence[Row] | Sequence[Store]
@@ -49,6 +50,17 @@ def joined_column(data: RowsOrStores, name: str) -> list[Any]:
         else:
             values += each.column(name) if name in each.column_names else [None] * len(each)
     return values
+
+
+def own_labels(data: RowsOrStores) -> np.ndarray:
+    """Each row's own label: 1, 0, or -1 for none."""
+    labels: list[int] = []
+    for each in data:
+        if isinstance(each, Row):
+            labels.append(UNLABELLED if each.label is None else each.label)
+        else:
+            labels += each.labels.tolist()
+    return np.array(labels, int)
 
 
 def store_names(stores: Sequence[Store]) -> str:

@@ -66,7 +66,7 @@ def read_state(path: Path, learners: Sequence[Learner]) -> TrainingState | None:
     return None
 
 
-class Checkpoint:
+class TrainingCheckpoint:
     """Writes an epoch's state as often as costs little, and the latest state if training is interrupted.
 
     A kill thus loses the epoch under way, and at most `REST` times a write's duration before it. Without a path,

@@ -18,7 +18,7 @@ from actcache.storage import UNLABELLED, Stores, open_all
 from actcache.support import digest, log, pick_device
 from actcache.workers import using
 from probes.core import Features, OutputFolder, Probe, csv_bytes, with_reference
-from probes.labels import Seen, joined, joined_labels
+from probes.labels import Seen, find_shortcuts, joined, joined_labels
 from probes.results.metrics import ranking_loss
 from probes.training.baselines import check_room, fit_baselines
 from probes.training.config import FitOptions, FitResources, FitSettings
@@ -39,6 +39,7 @@ def fit(
     val: Stores | None = None,
     workers: Workers | int | None = None,
     overwrite: bool = False,
+    check_shortcuts: bool = True,
     **options: Unpack[FitOptions],
 ) -> list[Probe]:
     """Train every aggregator on every site, write the probes to the folder `out`, and return them.
@@ -51,6 +52,8 @@ def fit(
         val: The stores for early stopping and for choosing a probe. Without any, a fifth of the rows is held out.
         workers: How many local workers to start, or running `Workers`.
         overwrite: Replace a different run in `out`.
+        check_shortcuts: Warn of anything in the data that gives the label away. Turn it off if you have called
+            `probes.labels.find_shortcuts` on the rows yourself.
         **options: The options of `probes fit`, with underscores for hyphens. Any setting of an aggregator or of
             AdamW is a keyword too, such as `k=8` or `lr=1e-4`, and a list of values for it makes a sweep.
     """
@@ -58,6 +61,8 @@ def fit(
     stores = open_all(stores)
     val = open_all(val) if val else []
     plan = plan_fit(stores, val, settings)
+    if check_shortcuts:
+        _warn_of_shortcuts(plan)
     request = digest([store.activations_digest for store in stores + val], repr(settings))
     run = RunFolder(out, plan, request, other_files=[] if settings.hold_out is None else [TRANSFER_FILE])
 
@@ -80,6 +85,16 @@ def fit(
                 run.folder.write({TRANSFER_FILE: csv_bytes(rows)})
             run.finish()
     return [probe for probe in probes if probe.target.left_out is None]
+
+
+def _warn_of_shortcuts(plan: FitPlan) -> None:
+    """With categories, the rows of them all are compared with the rows of none."""
+    stores = plan.train + plan.val
+    targets = {spec.target for spec in plan.specs}
+    labels = np.max([joined_labels(stores, target) for target in targets], axis=0)
+    label_columns = [column for target in targets for column in (target.column, target.category_column) if column]
+    for shortcut in find_shortcuts(stores, labels, ignored=label_columns):
+        log.warning(shortcut)
 
 
 def _read_options(options: Mapping[str, Any]) -> tuple[FitSettings, FitResources]:

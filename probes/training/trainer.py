@@ -25,7 +25,7 @@ from probes.bank.loader import Budget, LoadedBlock, Loader, block_tokens, choose
 from probes.bank.sampler import BlockLimits, Corpus, Sampler
 from probes.bank.space import FeatureSpace, Scaling, draw_sample, measure_moments
 from probes.results.metrics import ranking_loss
-from probes.training.checkpoint import Checkpoint, read_state
+from probes.training.checkpoint import TrainingCheckpoint, read_state
 from probes.training.job import Job, Member, Replica, Trained
 from probes.training.optimiser import BankOptimiser, Learner, initial_weights
 
@@ -81,7 +81,7 @@ class Trainer:
     def run(self) -> list[Trained]:
         start = time.perf_counter()
         epoch = self._resume()
-        with Checkpoint(self.job.checkpoint if self.replica.leads else None) as checkpoint:
+        with TrainingCheckpoint(self.job.checkpoint if self.replica.leads else None) as checkpoint:
             self.regroup()
             while self.optimisers:
                 self.bar.set_postfix(
