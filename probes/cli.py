@@ -6,7 +6,7 @@ import actcache
 from actcache.support import Commands
 from probes.calibration import commands as calibration
 from probes.evaluation import cli as evaluation
-from probes.serving import commands as serving
+from probes.serving import cli as serving
 from probes.training import cli as training
 
 

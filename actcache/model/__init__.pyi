@@ -50,5 +50,6 @@ from .sites import (
     leaves_activations as leaves_activations,
     tap_of as tap_of,
     thread_hook as thread_hook,
+    thread_pre_hook as thread_pre_hook,
 )
 from .tokens import Tokens as Tokens

@@ -1,6 +1,7 @@
 from .atomic import replace_file as replace_file
 from .batching import cut_batches as cut_batches
 from .devices import cpu_supports as cpu_supports, pick_device as pick_device
+from .endpoint import ChatEndpoint as ChatEndpoint
 from .extras import import_extra as import_extra, library_versions as library_versions
 from .markdown import markdown_table as markdown_table, markdown_text as markdown_text
 from .options import (

@@ -17,6 +17,7 @@ from actcache.model import (
     without_adapter,
 )
 from actcache.support import log
+from probes.core.guard import template_options_of
 from probes.core.identity import check_behaviour, logits_on
 from probes.core.probe import Probe
 from probes.core.projection import Projection
@@ -76,10 +77,17 @@ def _check_signature(causal_lm: Any, probe: Probe) -> None:
 
 
 def check_template(probes: Sequence[Probe], renderer: Renderer) -> None:
-    """Refuse a chat template that gives the model other tokens than the one that the probes were trained with."""
+    """Refuse a chat template, or options, that give the model other tokens than the probes were made with."""
+    served = renderer.tokenizer.chat_template or ""
     for probe in probes:
+        options = template_options_of(probe)
+        if not renderer.renders_like(served, options):
+            raise UserError(
+                f"{probe.name} was made with the template options {options}, and {renderer.template_options} render "
+                "conversations differently. Serve its own, or calibrate it on a store with these."
+            )
         trained_with = chat_template_of(probe.model)
-        if trained_with is not None and not renderer.renders_like(trained_with):
+        if trained_with is not None and not renderer.renders_like(trained_with, options):
             raise UserError(
                 f"{probe.name} was trained with another chat template, which renders conversations differently. "
                 f"Serve the template that {probe.model.name} had then, or extract and fit again with this one."

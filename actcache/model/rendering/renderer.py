@@ -121,13 +121,13 @@ class Renderer:
         reader = self._id_readers(json.dumps(self.template_options))
         return reader.read(np.array(ids).clip(-1, np.iinfo(np.int32).max).astype(np.int32))
 
-    def renders_like(self, chat_template: str | dict[str, str]) -> bool:
-        """Whether that template gives the same ids as this one, for prompts of many kinds."""
-        if chat_template == (self.tokenizer.chat_template or ""):
+    def renders_like(self, chat_template: str | dict[str, str], template_options: Mapping[str, Any]) -> bool:
+        """Whether that template with those options gives the same ids as this renderer, for prompts of many kinds."""
+        if chat_template == (self.tokenizer.chat_template or "") and template_options == self.template_options:
             return True
         tokenizer = copy.copy(self.tokenizer)
         tokenizer.chat_template = chat_template or None
-        other = Renderer(tokenizer).with_options(self.template_options)
+        other = Renderer(tokenizer).with_options(template_options)
         rows = [*sample_rows(self._template.switches), AWKWARD_ROW]
         return all(self._prompt_ids(row) == other._prompt_ids(row) for row in rows)
 

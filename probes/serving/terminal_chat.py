@@ -69,7 +69,7 @@ def chat(
     model: str | os.PathLike | None = None,
     adapter: str | os.PathLike | None = None,
     system: str | None = None,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | None = None,
     shadow: bool = False,
     longer_replies: bool = False,
     device: str = "auto",
@@ -97,7 +97,9 @@ def chat(
             history = _answer(monitor, history, line.strip(), max_new_tokens)
 
 
-def _answer(monitor: Monitor, history: list[dict[str, str]], text: str, max_new_tokens: int) -> list[dict[str, str]]:
+def _answer(
+    monitor: Monitor, history: list[dict[str, str]], text: str, max_new_tokens: int | None
+) -> list[dict[str, str]]:
     """Show the model's answer, and return the history to go on from."""
     turns = [*history, {"role": "user", "content": text}]
     display = _Display(monitor)
