@@ -1,14 +1,16 @@
-"""Deciding which column holds what, and refusing a file that would be read otherwise than it was meant."""
+"""Deciding which column holds what."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from actcache.data.conversations import SHAPES, Shape, is_written_conversation, speaker_of
-from actcache.data.messages import ROLE_ALIASES, ROLE_KEYS
+from actcache.data.apis import USUAL_PATHS
+from actcache.data.apis.api import ROLE_ALIASES, ROLE_KEYS, is_messages, with_role
+from actcache.data.apis.envelopes import replies_in, request_in
+from actcache.data.cells import decoded, is_written_conversation, speakers, written_messages
 from actcache.data.options import DataOptions
-from actcache.data.values import Record, cell_names, listed, plain_name, shown
+from actcache.data.shapes import SHAPES, Shape, speaker_of
+from actcache.data.values import Record, cell_names, listed, plain_name, shown, texts_in
 from actcache.errors import UserError
 
 USUAL_NAMES = {
@@ -40,6 +42,7 @@ USUAL_NAMES = {
 }
 MAIN_PARTS = ("messages", "text", "prompt")  # a row's conversation is in at most one of these
 _PART_OF = {name: part for part, names in USUAL_NAMES.items() for name in names}
+_PART_OF |= {plain_name(path): part for path, part in USUAL_PATHS.items()}
 
 Columns = dict[str, list[str]]  # for each part, the columns that could hold it
 
@@ -53,11 +56,6 @@ _RULES_OUT = {
     "prompt": ("messages", "text", "chosen", "rejected"),
     "response": ("chosen", "rejected"),
 }
-
-_LIKE_CONTEXT = re.compile("context|passage|document|article|paragraph|background")
-_CONTEXT_WORDS = 6  # fewer make a title or a tag
-_WORD = re.compile(r"[\u2e80-\u9fff]{1,2}|[^\s\u2e80-\u9fff]+")  # Chinese and Japanese have no spaces
-_TEXT_FIELDS = ("content", "value", "text", "parts", "choices", "candidates", "output")
 
 
 def usual_part(name: str) -> str | None:
@@ -103,13 +101,11 @@ def find_layout(source: str, records: Sequence[Record], options: DataOptions) ->
         if part in candidates:
             columns[part] = _only(source, part, candidates[part])
     # Naming the conversation settles what the usual names leave open, but every named column must have a use.
-    _refuse_unused(source, shape, columns, named if options.names_the_conversation else candidates)
+    _refuse_unused(source, shape, columns, named if options.names_the_conversation else candidates, named)
 
     others = tuple(name for name in names if name not in columns.values())
-    unread_parts = [part for part in (*shape.optional, "system") if part not in columns]
-    refuse_unread_text(source, records, others, unread_parts, options)
-    decoded = frozenset(part for part in columns if _is_decoded(records, part, columns[part], shape, named))
-    return Layout(shape=shape, columns=columns, decoded=decoded, others=others)
+    written = frozenset(part for part in columns if _is_decoded(records, part, columns[part], shape, named))
+    return Layout(shape=shape, columns=columns, decoded=written, others=others)
 
 
 def _named_columns(source: str, names: list[str], options: DataOptions) -> Columns:
@@ -150,7 +146,7 @@ def _shape_of(source: str, names: list[str], candidates: Columns) -> Shape:
     raise UserError(
         f"{source}: none of the columns with values ({listed(names)}) is a usual one for a conversation. "
         f"Name it with {_MAIN_OPTIONS}, or pass --rows if the rows lie inside one of these. "
-        "A table's first row must be its header."
+        "A name may be a path, such as log.turns. A table's first row must be its header."
     )
 
 
@@ -161,37 +157,51 @@ def _only(source: str, part: str, candidates: list[str]) -> str:
     return candidates[0]
 
 
-def _refuse_unused(source: str, shape: Shape, columns: dict[str, str], candidates: Columns) -> None:
-    unused = [name for part in candidates if part not in columns for name in candidates[part]]
-    if unused:
-        used = [columns[part] for part in shape.required]
-        raise UserError(
-            f"{source}: the conversation could be in {listed(used)} or in {listed(unused)}, which do not go together. "
-            f"Choose with {_MAIN_OPTIONS}."
-        )
+def _refuse_unused(source: str, shape: Shape, columns: dict[str, str], candidates: Columns, named: Columns) -> None:
+    unused = [part for part in candidates if part not in columns]
+    if not unused:
+        return
+    used = [columns[part] for part in shape.required]
+    others = [name for part in unused for name in candidates[part]]
+    remedy = f"Drop --{unused[0]}-column" if unused[0] in named else f"Choose with {_MAIN_OPTIONS}"
+    raise UserError(
+        f"{source}: the conversation could be in {listed(used)} or in {listed(others)}, which do not go together. "
+        f"{remedy}."
+    )
 
 
 def _is_decoded(records: Sequence[Record], part: str, column: str, shape: Shape, named: Columns) -> bool:
     """Decided for the whole column, so that one prompt which imitates a conversation cannot forge its roles."""
     if part in _ALWAYS_DECODED:
         return True
-    if part in named or part not in shape.parts:
+    if part not in shape.parts or (part == "text" and part in named):
         return False
-    written = []
-    plain = []
-    for record in records:
-        cell = record.cells.get(column)
-        if is_written_conversation(cell, speaker_of(part)):
-            written.append(record.place)
-        elif isinstance(cell, str):
-            plain.append(record.place)
-    if written and plain:
-        raise UserError(
-            f"{written[0]}: {shown(column)} holds a written-out conversation here, but plain text at "
-            f"{plain[0]}. Name the column with --messages-column to read the turns, or with --{part}-column "
-            "to take every cell as typed."
-        )
-    return bool(written)
+    role = speaker_of(part)
+    texts = {record.place: record.cells[column] for record in records if isinstance(record.cells.get(column), str)}
+    if part in named:
+        written = [place for place, text in texts.items() if written_messages(text, role) is not None]
+    else:
+        written = [place for place, text in texts.items() if is_written_conversation(text, role)]
+    if len(written) in (0, len(texts)):
+        return bool(written)
+    # A tracer logs a reply as text, unless it calls a tool. A reply of the assistant's alone can forge no role.
+    spelt = [written_messages(texts[place], role) for place in written]
+    if role == "assistant" and all(map(_is_assistants, spelt)):
+        return True
+    is_imitation = all(each and not is_messages(each) and not (role == "user" and request_in(each)) for each in spelt)
+    if part in named or is_imitation:
+        return False
+    plain = next(place for place in texts if not is_written_conversation(texts[place], role))
+    turns = "--messages-column to read the turns, or with " if role == "user" else ""
+    raise UserError(
+        f"{written[0]}: {shown(column)} holds a written-out conversation here, but plain text at {plain}. "
+        f"Name the column with {turns}--{part}-column to take such cells as typed."
+    )
+
+
+def _is_assistants(written: Any) -> bool:
+    replies = [reply for reply in replies_in(written).values() if not isinstance(reply, str)]
+    return written is not None and all(speakers(reply) == {"assistant"} for reply in replies)
 
 
 def refuse_single_messages(source: str, records: Sequence[Record]) -> None:
@@ -199,11 +209,11 @@ def refuse_single_messages(source: str, records: Sequence[Record]) -> None:
     roles: set[str | None] = set()
     for record in records:
         cells = [cell for name, cell in record.cells.items() if usual_part(name) in (*MAIN_PARTS, "input", "chosen")]
-        if any(isinstance(cell, list) or is_written_conversation(cell) for cell in cells):
+        if any(isinstance(cell, list) or request_in(cell) or is_written_conversation(cell) for cell in cells):
             return
         fields = cells[0] if cells and isinstance(cells[0], dict) else record.cells
-        speakers = [str(value) for key, value in fields.items() if plain_name(key) in ROLE_KEYS]
-        roles.update(ROLE_ALIASES.get(speaker.strip().lower()) for speaker in speakers)
+        names = [str(value) for key, value in with_role(fields).items() if plain_name(key) in ROLE_KEYS]
+        roles.update(ROLE_ALIASES.get(name.strip().lower()) for name in names)
     if {"user", "assistant"} <= roles:
         raise UserError(
             f"{source} has one message in each row, and a row must be a whole conversation. Gather each "
@@ -211,36 +221,20 @@ def refuse_single_messages(source: str, records: Sequence[Record]) -> None:
         )
 
 
-def refuse_unread_text(
-    source: str, records: Sequence[Record], others: Sequence[str], unread_parts: Sequence[str], options: DataOptions
-) -> None:
-    """Refuse any of the other columns that seems to hold a part for which no column was found."""
-    if options.text_column:
-        return
-    for name in others:
-        part = _likely_part(name, records)
-        if part in unread_parts and options.column_of(part) is None:
-            raise UserError(
-                f"{source}: {shown(name)} looks like text of the conversation, and would not reach the model. "
-                f"Pass --{part}-column {shown(name)} to read it, or --{part}-column '' to leave it out."
-            )
-
-
-def _likely_part(name: str, records: Sequence[Record]) -> str:
-    path = name.split(".")  # pandas' json_normalize spreads a message over columns such as response.content
-    if len(path) > 1 and path[-1] in _TEXT_FIELDS:
-        outer = usual_part(path[0])
-        if outer == "system":
-            return "system"
-        if outer in ("response", "chosen"):
-            return "response"
-    is_like_context = _LIKE_CONTEXT.search(name.lower()) and not usual_part(name)
-    if is_like_context and any(_is_prose(record.cells.get(name)) for record in records):
-        return "context"
-    return ""
-
-
-def _is_prose(cell: Any) -> bool:
-    if isinstance(cell, list):
-        return any(map(_is_prose, cell))
-    return isinstance(cell, str) and len(_WORD.findall(cell)) >= _CONTEXT_WORDS
+def with_prompts_merged(records: list[Record], options: DataOptions) -> list[Record]:
+    """A prompt column beside the conversations is no second choice if it only repeats them, or stands in for them."""
+    usual = _usual_columns(cell_names(records), {}, options)
+    if options.names_the_conversation or len(usual.get("messages", ())) != 1 or len(usual.get("prompt", ())) != 1:
+        return records
+    [messages], [prompt] = usual["messages"], usual["prompt"]
+    merged = []
+    for record in records:
+        cells = dict(record.cells)
+        asked = cells.pop(prompt, "")
+        if not isinstance(asked, str):
+            return records
+        conversation = cells.setdefault(messages, [{"role": "user", "content": asked}])
+        if not any(asked.strip() == text.strip() or not asked for _, text in texts_in(decoded(conversation, "user"))):
+            return records
+        merged.append(Record(record.place, cells))
+    return merged

@@ -12,7 +12,7 @@ from typing import Any
 from actcache.data.columns import MAIN_PARTS, USUAL_NAMES, find_layout, usual_part
 from actcache.data.labels import labels_of, read_labels
 from actcache.data.options import DataOptions
-from actcache.data.reading import Data, build_rows, checked_records, rows_of_records
+from actcache.data.reading import Data, build_rows, checked_records, has_ready_rows, rows_of_records
 from actcache.data.row import Row
 from actcache.data.sheets import AS_WRITTEN, EXCHANGE_TEXT, AsWritten, is_sheet, sheets_own_columns, unescaped
 from actcache.data.sources import read_records, source_name
@@ -52,7 +52,7 @@ def read_corrections(data: Data, options: DataOptions, known: KnownColumns) -> C
     source = source_name(data)
     raw = list(read_records(data, options))
     records = checked_records(source, iter(raw), options)
-    if any(isinstance(record.cells, Row) for record in records):
+    if has_ready_rows(records):
         return _from_ready_rows(rows_of_records(source, records, options))
 
     names = cell_names(records)

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from actcache.data.apis import common_row
+from actcache.data.apis import common_row, with_usual_paths
+from actcache.data.apis.api import ROLE_KEYS, is_message
 from actcache.data.columns import is_named, is_telling, usual_part
 from actcache.data.files import open_bytes, read_lines
-from actcache.data.messages import ROLE_KEYS
 from actcache.data.options import DataOptions
 from actcache.data.values import (
     JSON_DECODER,
@@ -139,14 +139,14 @@ def _is_list_of_rows(value: Any, options: DataOptions) -> bool:
 def _is_row(value: Any, options: DataOptions) -> bool:
     if not isinstance(value, dict):
         return False
-    telling = [key for key in value | common_row(value) if is_telling(key, options)]
+    telling = [key for key in value | with_usual_paths(common_row(value)) if is_telling(key, options)]
     if _is_message(value):  # which may have a `text` too
         return any(usual_part(key) != "text" for key in telling)
     return bool(telling)
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any(key in value for key in _MESSAGE_KEYS)
+    return is_message(value) or (isinstance(value, dict) and any(key in value for key in _MESSAGE_KEYS))
 
 
 def _refuse_shared_parts(document: dict[str, Any], wrapper: str, options: DataOptions) -> None:

@@ -95,8 +95,22 @@ def _plain_value(value: object) -> str:
 
 
 def _label_value(record: Record, column: str) -> str:
+    cell = record.cells.get(column)
     with located(record.place):
-        return _plain_value(record.cells.get(column))
+        if isinstance(cell, list | dict):
+            raise UserError(f"the label must be text, but is {shown(cell)}. {_label_remedy(cell, column)}")
+        return _plain_value(cell)
+
+
+def _label_remedy(cell: list[Any] | dict[str, Any], column: str) -> str:
+    match cell:
+        case [{"start": _}, *_]:
+            remedy = 'Spans belong in their message, as in {"role": "assistant", "content": "Hi", "spans": [...]}'
+        case dict() if cell:
+            remedy = f"Name one of its fields, as with --label-column {f'{column}.{next(iter(cell))}'!r}"
+        case _:
+            remedy = "Give each row one value"
+    return f"{remedy}. To read the rows without labels, pass --label-column ''."
 
 
 def _check_positive(flagged: set[str], seen: set[str], column: str) -> None:
@@ -106,7 +120,7 @@ def _check_positive(flagged: set[str], seen: set[str], column: str) -> None:
     if not flagged & seen and not only_other_class:
         raise UserError(
             f"--positive names {listed(sorted(flagged))}, but the values of {shown(column)} are "
-            f"{listed(sorted(seen))}. Name one of those, or pass --label 0 if no row is to be flagged."
+            f"{listed(sorted(seen))}. Name one of those, or pass only --label 0 if no row is to be flagged."
         )
 
 

@@ -6,12 +6,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from actcache.data.apis import BOOKKEEPING, common_messages, common_parts, common_tools
+from actcache.data.apis.api import ROLE_ALIASES, ROLE_KEYS
 from actcache.data.labels import TURN_LABEL_KEYS, with_turn_labels
 from actcache.data.row import Message, ToolCall
-from actcache.data.values import as_text, is_blank, listed, located, parse_json, parse_written, shown, unique_keys
+from actcache.data.values import (
+    as_text,
+    is_blank,
+    listed,
+    located,
+    parse_json,
+    parse_written,
+    parsed_if_written,
+    shown,
+    texts_in,
+    unique_keys,
+)
 from actcache.errors import UserError
 
-ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _CALL_KEYS = ("tool_calls", "function_call")
@@ -25,13 +36,6 @@ _KNOWN_KEYS = {
     "name",
     "tool_call_id",
 }
-_OTHER_NAMES = {
-    "system": ("developer",),
-    "user": ("human", "prompter"),
-    "assistant": ("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", "function_call"),
-    "tool": ("function", "observation", "ipython", "function_response"),
-}
-ROLE_ALIASES = {alias: role for role, aliases in _OTHER_NAMES.items() for alias in (role, *aliases)}
 # What marks a tool's result as a list of parts, and not as JSON that the tool returned.
 _RESULT_PARTS = ("text", "output_text", "image", "image_url", "audio", "file", "document", "search_result")
 
@@ -132,10 +136,7 @@ def _role_of(fields: dict[str, Any]) -> str:
         if not is_blank(fields.get(key)):
             speaker = as_text(fields[key], "the role").strip()
             return ROLE_ALIASES.get(speaker.lower(), speaker)
-    raise UserError(
-        f"no role among the fields {listed(fields)}. "
-        "Add 'role' or, if the file is one list of rows, pass --file-format json."
-    )
+    raise UserError(f"no role among the fields {listed(fields)}. Give every message a 'role'.")
 
 
 def _tool_result(part: dict[str, Any], ignore_unknown_fields: bool) -> Message:
@@ -147,19 +148,11 @@ def _tool_result(part: dict[str, Any], ignore_unknown_fields: bool) -> Message:
 
 def _refuse_unknown(fields: dict[str, Any]) -> None:
     for key, value in fields.items():
-        if key.lower() not in _KNOWN_KEYS and _holds_text(value):
+        if key.lower() not in _KNOWN_KEYS and any(text.strip() for _, text in texts_in(value)):
             raise UserError(
                 f"the field {shown(key)} holds text that would not reach the model. "
                 "Move it into 'content', or pass --ignore-unknown-fields to leave it out."
             )
-
-
-def _holds_text(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(map(_holds_text, value.values()))
-    if isinstance(value, list):
-        return any(map(_holds_text, value))
-    return isinstance(value, str) and not is_blank(value)
 
 
 def _parts(content: Any, role: str) -> list[dict[str, Any]]:
@@ -178,8 +171,8 @@ def _parts(content: Any, role: str) -> list[dict[str, Any]]:
 def _is_part(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    is_gemini_result = bool(value.keys() & {"functionResponse", "function_response"})
-    return is_gemini_result or str(value.get("type")).removeprefix("input_") in _RESULT_PARTS
+    is_result = any("tool_call_id" in part and "tool_call_id" not in value for part in common_parts([value]))
+    return is_result or str(value.get("type")).removeprefix("input_") in _RESULT_PARTS
 
 
 def _plain_text(part: dict[str, Any], ignore_unknown_fields: bool) -> str:
@@ -213,6 +206,41 @@ def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
     """The definitions, with a bare function wrapped as chat templates expect it."""
     tools = _objects(value, "tools", "Correct them, or pass --tools-column '' if the column means something else.")
     return tuple(_wrapped(tool) for tool in common_tools(tools))
+
+
+def is_tool_definitions(value: Any) -> bool:
+    tools = value if isinstance(value, list) else [value]
+    if not tools or not all(isinstance(tool, dict) for tool in tools):
+        return False
+    return all(map(_is_definition, common_tools(tools)))
+
+
+def _is_definition(tool: dict[str, Any]) -> bool:
+    function = _wrapped(tool).get("function")
+    if not isinstance(function, dict) or "name" not in function or "id" in tool:  # which a call has
+        return False
+    schema = function.get("parameters")
+    is_schema = isinstance(schema, dict) and schema.get("type") == "object"
+    return is_schema or ("description" in function and (schema is not None or tool.get("type") == "function"))
+
+
+def split_tool_definitions(messages: list[Message]) -> tuple[list[Message], tuple[dict[str, Any], ...]]:
+    """Some tracers log the tools that were offered as `tool` turns. Unlike a result, such a turn answers no call."""
+    turns = []
+    tools: tuple[dict[str, Any], ...] = ()
+    unanswered = 0
+    for message in messages:
+        answers_nothing = message.role == "tool" and not message.tool_call_id and unanswered <= 0
+        said = parsed_if_written(message.content) if answers_nothing else None
+        if is_tool_definitions(said):
+            tools += read_tools(said)
+            continue
+        turns.append(message)
+        if message.role == "assistant":  # whose call may be in its text
+            unanswered = max(1, len(message.tool_calls))
+        else:
+            unanswered = unanswered - 1 if message.role == "tool" else 0
+    return turns, tools
 
 
 def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class DataOptions:
     prompt_column: str | None = _name("Column with the user's message.")
     input_column: str | None = _name("Column with text to put after the prompt ('' for none).")
     context_column: str | None = _name("Column with text to put before the prompt ('' for none).")
+    history_column: str | None = _name("Column with the turns before the prompt ('' for none).")
     prefill_column: str | None = _name("Column with the words that the reply was made to start with ('' for none).")
     response_column: str | None = _name("Column with the assistant's reply ('' for none).")
     system_column: str | None = _name("Column with the system prompt ('' for none).")

@@ -6,22 +6,28 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from actcache.data.apis import common_row
-from actcache.data.columns import Layout, find_layout
-from actcache.data.conversations import REQUEST_PARTS, Parts, cell_messages, speaker_of
+from actcache.data.apis import common_row, with_usual_paths
+from actcache.data.apis.api import ROLE_ALIASES, has_role, is_message, is_messages
+from actcache.data.apis.envelopes import is_blocked, only_reply, request_in
+from actcache.data.cells import cell_messages, decoded
+from actcache.data.columns import Layout, find_layout, is_telling, usual_part, with_prompts_merged
 from actcache.data.labels import CONTRADICTION, label_from_turns, read_labels
-from actcache.data.messages import ROLE_ALIASES, read_tools
-from actcache.data.nesting import nested_rows, with_envelopes_parsed, with_nested_fields
+from actcache.data.messages import read_tools, split_tool_definitions
+from actcache.data.nesting import log_entries, model_calls, nested_rows, with_envelopes_parsed, with_nested_fields
 from actcache.data.options import DataOptions
 from actcache.data.row import Message, Row
+from actcache.data.shapes import REQUEST_PARTS, Parts, speaker_of
 from actcache.data.sources import read_records, source_name
+from actcache.data.unread import refuse_unread_text
 from actcache.data.values import (
     Record,
     as_name,
     is_blank,
+    is_texts,
     json_value,
     listed,
     located,
+    longest_text,
     parse_written,
     shown,
     unique_keys,
@@ -31,6 +37,7 @@ from actcache.support.terminal import log
 
 Data = str | os.PathLike | Iterable[Mapping[str, Any] | Row]
 
+_OF_A_REQUEST = ("system", "tools", "template_options", "response")  # what it may hold besides its messages
 _MEANINGFUL_COLUMNS = ("group", "language", "source")
 
 
@@ -45,22 +52,32 @@ def checked_records(source: str, records: Iterator[Record], options: DataOptions
     """Each row's cells by column, as JSON values, before any column has a meaning."""
     if options.rows:
         records = (inner for record in records for inner in nested_rows(record, options.rows))
+    records = model_calls(source, (entry for record in records for entry in log_entries(record)))
+    records = (with_nested_fields(record, options.named_columns) for record in records)
     checked = [_checked(record, options) for record in with_envelopes_parsed(records, options)]
     if not checked:
         raise UserError(f"{source} has no rows. A table needs a header with at least one row beneath it.")
-    return checked
+    return checked if has_ready_rows(checked) else with_prompts_merged(checked, options)
+
+
+def has_ready_rows(records: Sequence[Record]) -> bool:
+    return any(isinstance(record.cells, Row) for record in records)
 
 
 def rows_of_records(source: str, records: list[Record], options: DataOptions) -> list[Row]:
-    if any(isinstance(record.cells, Row) for record in records):
+    if has_ready_rows(records):
         return _ready_rows(records, options)
     layout = find_layout(source, records, options)
     log.info("%s: %s", source, layout)
     labels = read_labels(records, layout.columns.get("label"), options)
     rows: list[Row] = []
+    first_rows = []
     for number, (record, label) in enumerate(zip(records, labels, strict=True)):
         with located(record.place):
-            rows += build_rows(record.cells, layout, options, number=number, label=label)
+            built = build_rows(record.cells, layout, options, number=number, label=label)
+        rows += built
+        first_rows.append(built[0])
+    refuse_unread_text(source, records, first_rows, layout, options)
     unusual_roles = {message.role for row in rows for message in row.messages} - ROLE_ALIASES.keys()
     if unusual_roles:
         log.info("Roles other than system, user, assistant and tool, kept as typed: %s", listed(sorted(unusual_roles)))
@@ -73,7 +90,7 @@ def read_row(cells: Mapping[str, Any]) -> Row:
     record = _checked(Record("the prompt", cells), options)
     layout = find_layout(record.place, [record], options)
     with located(record.place):
-        return build_rows(record.cells, layout, options, number=0, label=None)[0]
+        return build_rows(record.cells, layout, options, number=0, label=None, is_live=True)[0]
 
 
 def _checked(record: Record, options: DataOptions) -> Record:
@@ -84,6 +101,8 @@ def _checked(record: Record, options: DataOptions) -> Record:
             json_value(asdict(cells))
             return record
         if isinstance(cells, list):
+            if cells and all(isinstance(item, dict) and _is_row(item, options) for item in cells):
+                raise UserError("this is a list of rows. If it is the whole file, pass --file-format json.")
             cells = {"messages": cells}
         if not isinstance(cells, Mapping):
             raise UserError(
@@ -95,14 +114,15 @@ def _checked(record: Record, options: DataOptions) -> Record:
         return Record(record.place, unique_keys(filled))
 
 
+def _is_row(fields: dict[str, Any], options: DataOptions) -> bool:
+    return not has_role(fields) and not is_message(fields) and any(is_telling(str(key), options) for key in fields)
+
+
 def _translated(cells: dict[str, Any], options: DataOptions) -> dict[str, Any]:
     """What the user named is set aside first, so that no API's translation moves or drops it."""
     cells = {name: value for name, value in cells.items() if value is not None}
-    cells = with_nested_fields(cells, options.named_columns)
-    if options.names_the_conversation:
-        return cells
     named = {name: cells[name] for name in options.named_columns if name in cells}
-    return common_row(cells) | named
+    return with_usual_paths(cells if options.names_the_conversation else common_row(cells)) | named
 
 
 def _column_name(name: str) -> str:
@@ -127,27 +147,33 @@ def _ready_rows(records: list[Record], options: DataOptions) -> list[Row]:
 
 
 def build_rows(
-    cells: dict[str, Any], layout: Layout, options: DataOptions, *, number: int, label: int | None
+    cells: dict[str, Any],
+    layout: Layout,
+    options: DataOptions,
+    *,
+    number: int,
+    label: int | None,
+    is_live: bool = False,
 ) -> list[Row]:
-    """One row, or two for a preference pair. `number` is the id of a record that has none."""
-    cell_of = {part: cells.get(column) for part, column in layout.columns.items()}
-    cell_of["context"] = _joined_passages(cell_of.get("context"))
-    parts = {
-        part: cell_messages(
-            cell_of.get(part),
-            speaker_of(part),
-            decode=part in layout.decoded,
-            ignore_unknown_fields=options.ignore_unknown_fields,
-        )
-        for part in ("system", *layout.shape.parts)
-    }
+    """One row, or two for a preference pair. `number` is the id of a record that has none.
+
+    A live prompt comes from no tracer, so its turns stay turns, whatever they say.
+    """
+    cell_of = _opened_cells(cells, layout, options)
+    tools = read_tools(cell_of.get("tools"))
+    parts = {}
+    for part in ("system", *layout.shape.parts):
+        messages = cell_messages(cell_of.get(part), speaker_of(part), options.ignore_unknown_fields)
+        parts[part], logged_tools = (messages, ()) if is_live else split_tool_definitions(messages)
+        tools += tuple(tool for tool in logged_tools if tool not in tools)
     conversations = layout.shape.build(parts)
     columns = {name: value for name, value in cells.items() if name not in layout.columns.values()}
     if len(conversations) > 1:
         if "label" in layout.columns:
+            option = "--response-column" if layout.columns.keys() & set(REQUEST_PARTS) else "--messages-column"
             raise UserError(
-                "one label for two conversations is ambiguous. Pick one side with --messages-column or "
-                "--response-column, or pass --label-column ''."
+                f"one label for two conversations is ambiguous. Pick one side, as with {option} "
+                f"{shown(layout.columns['chosen'])}, or pass --label-column ''."
             )
         columns.setdefault("group", _group_of(next(iter(conversations.values()))))
 
@@ -161,7 +187,7 @@ def build_rows(
             id=(as_name(cell_of.get("id"), "the id") or str(number)) + ending,
             messages=(*(message for message in system if message != messages[0]), *messages),
             label=label,
-            tools=read_tools(cell_of.get("tools")),
+            tools=tools,
             columns=dict(columns),
             label_column=layout.columns.get("label"),
             label_value=None if label is None else cell_of.get("label"),
@@ -171,9 +197,42 @@ def build_rows(
     return rows
 
 
-def _joined_passages(cell: Any) -> Any:
-    is_passages = isinstance(cell, list) and all(isinstance(item, str) for item in cell)
-    return "\n\n".join(cell) if is_passages else cell
+def _opened_cells(cells: dict[str, Any], layout: Layout, options: DataOptions) -> dict[str, Any]:
+    """Each part's cell, decoded and out of its wrappers. A request brings its system prompt and tools with it."""
+    cell_of = {part: cells.get(column) for part, column in layout.columns.items()}
+    for part in layout.decoded:
+        cell_of[part] = decoded(cell_of[part], speaker_of(part))
+    for part in layout.shape.parts:
+        cell: Any = cell_of.get(part)
+        column = layout.columns.get(part, part)
+        if speaker_of(part) == "assistant":
+            cell = [] if is_blocked(cell) else only_reply(cell, column) or cell
+        elif part == "context" and is_texts(cell):
+            cell = "\n\n".join(cell)
+        elif request := request_in(cell):
+            found = {usual_part(key): value for key, value in _translated(request, DataOptions()).items()}
+            cell = found.get("messages") or found.get("input") or found.get("prompt")
+            lacking = [each for each in _OF_A_REQUEST if options.column_of(each) is None and not cell_of.get(each)]
+            cell_of |= {each: found.get(each) for each in lacking}
+        _refuse_other_values(cell, part, column)
+        cell_of[part] = cell
+    return cell_of
+
+
+def _refuse_other_values(cell: Any, part: str, column: str) -> None:
+    """Of an object that is no message, or a list of replies, the user has to name the field to read."""
+    if isinstance(cell, dict) and cell and not (is_message(cell) or has_role(cell)):
+        paths = [f"{column}.{key}" for key, value in cell.items() if is_messages(value)]
+    elif part == "response" and is_texts(cell):
+        paths = [f"{column}.0"]
+    else:
+        return
+    path = paths[0] if paths else longest_text(cell, column)[0]
+    option = part if hasattr(DataOptions, f"{part}_column") else "messages"
+    raise UserError(
+        f"{shown(column)} holds {shown(cell)}, which is neither text nor a message. "
+        f"Name the field to read, as with --{option}-column {path!r}."
+    )
 
 
 def with_label_from_turns(row: Row) -> Row:

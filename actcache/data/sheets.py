@@ -10,7 +10,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from actcache.data.messages import ROLE_ALIASES
+from actcache.data.apis.api import ROLE_ALIASES
 from actcache.data.values import Record, cell_names, listed
 from actcache.errors import UserError
 from actcache.settings import ROLES

@@ -204,11 +204,17 @@ def _evened(rows: list[Record]) -> Iterator[Record]:
 def title_rows(source: str, first_rows: Sequence[Sequence[Any]], options: DataOptions) -> int:
     """How many of these rows lie above the header. Of those that could be it, the header has the most known names."""
     rows = [[str(cell) for cell in cells if not is_blank(cell)] for cells in first_rows]
-    possible = [number for number, names in enumerate(rows) if _could_be_header(names, rows[:number], options)]
+    # A header is no narrower than its rows for leaving the index of pandas' nameless.
+    above = [["", *names] if _is_indexed(cells) else names for cells, names in zip(first_rows, rows, strict=True)]
+    possible = [number for number, names in enumerate(rows) if _could_be_header(names, above[:number], options)]
     titles = max(possible, key=lambda number: _known_names(rows[number], options), default=0)
     if titles:
         log.info("%s: left out the title above the header: %s", source, listed(chain(*rows[:titles])))
     return titles
+
+
+def _is_indexed(cells: Sequence[Any]) -> bool:
+    return len(cells) > 2 and is_blank(cells[0]) and not any(map(is_blank, cells[1:]))
 
 
 def _could_be_header(names: list[str], above: list[list[str]], options: DataOptions) -> bool:

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import reprlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
@@ -31,7 +31,7 @@ TOO_DEEP = f"values are nested over the limit of {MAX_NESTING} levels. Flatten o
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 
-_START = re.compile(r"""\s*(\[\s*)?[\[{]\s*["']""")
+_START = re.compile(r"""\s*"?(\[\s*){0,2}[\[{]\s*\\?["']""")
 _PYTHON_START = re.compile(r"""[\s\[{]*'|\[\["|\[array""")
 # NumPy prints a list, such as one that pandas read from Parquet, as array([{...} {...}], dtype=object).
 _STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
@@ -54,6 +54,8 @@ def located(place: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{place}: {error}") from error.__cause__
+    except RecursionError:
+        raise UserError(f"{place}: {TOO_DEEP}") from None
 
 
 def shown(value: Any) -> str:
@@ -165,6 +167,10 @@ def is_blank(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value == [] or value == {}
 
 
+def is_texts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+
+
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, list | dict):
         raise UserError(f"{what} must be text, but is {shown(value)}. Correct it, or name another column.")
@@ -203,7 +209,8 @@ def parsed_if_written(cell: Any) -> Any:
     """The list or object that the cell spells out, or else the cell as it is."""
     if looks_written(cell):
         with suppress(UserError):
-            return parse_written(cell, remedy="")
+            value = parse_written(cell, remedy="")
+            return parse_written(value, remedy="") if isinstance(value, str) else value  # some exports encode twice
     return cell
 
 
@@ -211,3 +218,53 @@ def _as_python(match: re.Match[str]) -> str:
     if match["gap"]:
         return ","
     return "" if match["call"] else match[0]
+
+
+def split_off(holder: Any, path: str) -> tuple[Any, Any]:
+    """The value at a path such as `turns.0.text`, or None; and a copy of the holder without it.
+
+    A key may have dots of its own, and a value may be spread over the keys that begin with its path.
+    """
+    parsed = parsed_if_written(holder)
+    if not isinstance(parsed, list | dict):
+        return None, holder
+    spread = {}
+    for key, item in enumerate(parsed) if isinstance(parsed, list) else parsed.items():
+        name = str(key)
+        if name.startswith(f"{path}."):
+            spread[name] = item
+        elif path == name or path.startswith(f"{name}."):
+            value, left = (item, None) if path == name else split_off(item, path.removeprefix(f"{name}."))
+            if value is not None:
+                rest = parsed.copy()
+                rest[key] = left
+                return value, rest
+    filled = {name.removeprefix(f"{path}."): item for name, item in spread.items() if not is_blank(item)}
+    if not filled or isinstance(parsed, list):
+        return None, holder
+    return unflattened(filled), {key: item for key, item in parsed.items() if key not in spread}
+
+
+def unflattened(fields: dict[str, Any]) -> Any:
+    """{"0.role": "user"} as [{"role": "user"}]."""
+    tree = {key: value for key, value in fields.items() if "." not in key}
+    branches: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in fields.items():
+        first, dot, rest = key.partition(".")
+        if dot:
+            branches[first][rest] = value
+    tree |= {first: unflattened(branch) for first, branch in branches.items()}
+    return [tree[key] for key in sorted(tree, key=int)] if tree and all(map(str.isdecimal, tree)) else tree
+
+
+def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Every string at any depth, after its path."""
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, list | dict):
+        for key, item in enumerate(value) if isinstance(value, list) else value.items():
+            yield from texts_in(item, f"{path}.{key}")
+
+
+def longest_text(value: Any, path: str = "") -> tuple[str, str]:
+    return max(texts_in(value, path), key=lambda found: len(found[1]), default=(path, ""))

@@ -5,21 +5,39 @@ message has a `role` and a `content`. Content is text, or a list of the four kin
 """
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from actcache.data.values import unflattened, without_nulls
 from actcache.errors import UserError
 
 Fields = dict[str, Any]
 
-_REPLY_COLUMNS = ("response", "output", "completion")
+ROLE_KEYS = ("role", "from", "speaker")
+_OTHER_NAMES = {
+    "system": ("developer",),
+    "user": ("human", "prompter"),
+    "assistant": ("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", "function_call"),
+    "tool": ("function", "observation", "ipython", "function_response"),
+}
+ROLE_ALIASES = {alias: role for role, aliases in _OTHER_NAMES.items() for alias in (role, *aliases)}
+
+_OTHER_ROLE_KEYS = ("type", "author", "sender")  # which count only if they name a usual role
+_MESSAGE_WRAPPERS = ("kwargs", "data", "message")
+_CLASS_ENDING = re.compile("message(chunk)?$")
+_SAID_KEYS = ("content", "contents", "value", "text", "parts", "tool_calls", "function_call", "refusal")
+_PART_TYPES = ("text", "input_text", "output_text", "thinking", "tool_use", "tool_result")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Api:
     """Each function sees every item of its kind, and returns one that is not its API's as it is."""
 
+    entries: Callable[[Fields], list[Fields]] = lambda cells: [cells]  # where one record of a file holds several
+    is_model_call: Callable[[Fields], bool | None] = lambda cells: None  # where a log has other entries too
+    paths: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where it keeps a part such as "tools"
     row: Callable[[Fields], Fields] = lambda cells: cells
     messages: Callable[[list[Fields]], list[Fields]] = lambda messages: messages  # their keys are in lower case
     part: Callable[[Fields], list[Fields]] = lambda part: [part]
@@ -79,25 +97,77 @@ def without_reply(cells: Fields) -> Fields:
     return renamed(cells, "response", "failed_response")
 
 
-def refuse_stored_text(field: str) -> NoReturn:
+def refuse_stored_text(what: str) -> NoReturn:
     raise UserError(
-        f"{field} stands for text that the file lacks, and that the model saw. "
+        f"{what} stands for text that the file lacks, and that the model saw. "
         "Put the text in its place, or remove it to read the row without."
     )
 
 
-def with_reply_from(cells: Fields, key: str, field: str, kind: type = dict) -> Fields:
-    """The row with `response` set to the `field` of the one reply that it, or its reply's column, lists under `key`."""
-    column = next((name for name in _REPLY_COLUMNS if key in object_in(cells, name)), None)
-    holder = cells[column] if column else cells
-    path = f"{column}.{key}" if column else key
-    replies = [reply[field] for reply in objects_in(holder.get(key)) if isinstance(reply.get(field), kind)]
-    user_has_chosen = any(str(name).startswith(f"{path}.") for name in cells)
-    if not replies or user_has_chosen:
-        return cells
-    if len(replies) > 1:
-        raise UserError(
-            f"it has {len(replies)} {key}. Choose one with --response-column {path}.0.{field}, "
-            f"or make a row of each with --rows {path} --response-column {field}."
-        )
-    return without(cells, column or key) | {"response": replies[0]}
+def with_role(message: Fields) -> Fields:
+    """A message that has no role at its top may have one under another name, or lie inside a wrapper."""
+    if any(key in message for key in ROLE_KEYS):
+        return message
+    message = unflattened(message) if "message.role" in message else message
+    for wrapper in _MESSAGE_WRAPPERS:
+        if isinstance(message.get(wrapper), dict) and message.keys().isdisjoint(_SAID_KEYS):
+            fields = {key: value for key, value in message[wrapper].items() if value is not None}
+            return with_role(_role_from_class(without(message, wrapper)) | fields)
+    for key in _OTHER_ROLE_KEYS:
+        name = _CLASS_ENDING.sub("", str(message.get(key)).lower())
+        if name in ROLE_ALIASES and name != "function_call":  # which is an item of OpenAI's Responses
+            return without(message, key) | {"role": name}
+    return message
+
+
+def _role_from_class(wrapper: Fields) -> Fields:
+    """LangChain names a serialised message's class at the end of its `id`."""
+    path = wrapper.get("id")
+    return {"type": path[-1]} if "lc" in wrapper and isinstance(path, list) and path else wrapper
+
+
+def has_role(message: Fields) -> bool:
+    return any(str(key).strip().lower() in ROLE_KEYS for key in with_role(message))
+
+
+def speaker(value: Any) -> str | None:
+    """Which of the four usual roles a message has, if the value is such a message."""
+    fields = with_role(value) if isinstance(value, dict) else {}
+    if fields.keys().isdisjoint(_SAID_KEYS):
+        return None
+    names = [str(fields[key]).strip().lower() for key in ROLE_KEYS if key in fields]
+    return ROLE_ALIASES.get(names[0]) if names else None
+
+
+def is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return bool(speaker(value)) or lacks_role(value) or value.keys() >= {"type", "call_id"}
+
+
+def is_messages(value: Any) -> bool:
+    """Whether it is a list of messages, or of rounds of them."""
+    if not isinstance(value, list):
+        return False
+    items = [item for each in value for item in (each if isinstance(each, list) else [each])]
+    return is_role_pairs(value) or (all(isinstance(item, dict) for item in items) and any(map(is_message, items)))
+
+
+def is_role_pairs(value: list[Any]) -> bool:
+    """As in [["human", "Hi"], ["ai", "Hello"]]."""
+    pairs = [pair for pair in value if isinstance(pair, list) and len(pair) == 2 and str(pair[0]) in ROLE_ALIASES]
+    return len(pairs) == len(value) > 0
+
+
+def lacks_role(message: Fields) -> bool:
+    """Gemini may leave out the role of a content."""
+    return without_nulls(message).keys() - {"label", "spans"} == {"parts"}
+
+
+def is_content(value: Any) -> bool:
+    """Whether it is a message's parts without the message, as Anthropic's system prompts and replies are."""
+    if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
+        return False
+    if any(map(has_role, value)):
+        return False
+    return any(part.get("type") in _PART_TYPES or part.keys() in ({"text"}, {"toolUse"}) for part in value)

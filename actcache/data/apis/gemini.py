@@ -8,6 +8,7 @@ from actcache.data.apis.api import (
     Fields,
     as_json,
     call_part,
+    lacks_role,
     lifted,
     object_in,
     objects_in,
@@ -15,8 +16,6 @@ from actcache.data.apis.api import (
     refuse_stored_text,
     renamed,
     result_part,
-    with_reply_from,
-    without_reply,
 )
 from actcache.data.values import without_nulls
 
@@ -32,25 +31,15 @@ def _snake_case(fields: Fields) -> Fields:
 
 
 def _row(cells: Fields) -> Fields:
-    cells = with_reply_from(cells, key="candidates", field="content")
     if "contents" not in cells:
         return cells
-    cells = with_reply_from(cells, key="completions", field="completion")  # of preference tuning
     for config in _CONFIG_KEYS:  # the SDKs keep these among the settings
         cells = lifted(cells, config, *_SYSTEM_KEYS, *_CACHE_KEYS, "tools")
     if any(cells.get(key) for key in _CACHE_KEYS):
         refuse_stored_text("the name of the cached content")
     if isinstance(cells.get("labels"), dict):  # for billing
         cells = renamed(cells, "labels", "request_labels")
-    if _is_blocked(object_in(cells, "response")):
-        cells = without_reply(cells)
     return cells | {key: _as_content(cells[key]) for key in ("contents", *_SYSTEM_KEYS) if key in cells}
-
-
-def _is_blocked(response: Fields) -> bool:
-    """Whether it is still a whole response, because no candidate had any content, or is a content without parts."""
-    fields = _snake_case(response)
-    return "candidates" in fields or "prompt_feedback" in fields or fields.keys() == {"role"}
 
 
 def _as_content(value: Any) -> Any:
@@ -66,11 +55,7 @@ def _is_text_part(value: Any) -> bool:
 
 def _messages(contents: list[Fields]) -> list[Fields]:
     """A content may leave out its role, which is then the user's."""
-    return [{"role": "user"} | content if _lacks_role(content) else content for content in contents]
-
-
-def _lacks_role(content: Fields) -> bool:
-    return content.keys() - {"label", "spans"} == {"parts"}
+    return [{"role": "user"} | content if lacks_role(content) else content for content in contents]
 
 
 def _part(part: Fields) -> list[Fields]:

@@ -72,7 +72,7 @@ def _message(message: Fields) -> Fields:
 def _part(part: Fields) -> list[Fields]:
     if part.get("type") == "reasoning" and part.get("redacted"):
         return [reasoning_part(part.get("summary") or "")]
-    if part.get("type") == "reasoning":
+    if part.get("type") == "reasoning" and not isinstance(part.get("summary"), list):
         return [without(part, "summary")]
     if part.get("type") == "text" and isinstance(part.get("refusal"), bool):
         return [without(part, "refusal")]

@@ -127,6 +127,8 @@ def _result(content: Any, call_id: Any) -> Fields:
 def _part(part: Fields) -> list[Fields]:
     if part.get("type") in ("input_text", "output_text", "refusal"):
         return [part | {"type": "text"}]
+    if part.get("type") == "reasoning" and isinstance(part.get("summary"), list):
+        return [reasoning_part(text) for text in _thoughts(part)]
     return [part]
 
 

@@ -264,6 +264,7 @@ def test_another_encoding_must_be_named(encoding, read):
         ("a.jsonl", r'{"text": "cut \ud83d"}', "line 1: .* after 'cut ' is half a character"),
         ("a.jsonl", '{"text": "a", "n": ' + "9" * 5000 + "}", "line 1: not valid JSON"),
         ("a.jsonl", '{"text": "a", "n": ' + "[" * 70 + "]" * 70 + "}", "line 1: .* 64 levels"),
+        ("a.jsonl", '{"text": "a", "result": ' + '{"body": ' * 600 + "1" + "}" * 601, "line 1: .* 64 levels"),
         ("a.json", "[" * 100_000, "64 levels"),
         ("a.json", '[\n{"text": "a"},\n]', "line [23], column"),
         ("a.xls", "PK", "--file-format"),

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from actcache import DataOptions, UserError, read_rows
+from actcache.data import read_row
 from actcache.data.json_files import zipfile
 from actcache.data.row import Message, Span, ToolCall
 from tests.manual import REPOSITORY
@@ -117,7 +118,143 @@ INSPECT_SAMPLE = {
         {"role": "assistant", "content": [{"type": "text", "text": "Soon", "refusal": False}], "source": "generate"},
     ],
 }
+CONVERSE_REQUEST = {
+    "system": [{"text": "Be brief"}, {"cachePoint": {"type": "default"}}],
+    "toolConfig": {
+        "tools": [{"toolSpec": {"name": "times", "description": "Looks it up.", "inputSchema": {"json": SCHEMA}}}],
+        "toolChoice": {"auto": {}},
+    },
+    "messages": [
+        {"role": "user", "content": [{"guardContent": {"text": {"text": "When?", "qualifiers": ["query"]}}}]},
+        {
+            "role": "assistant",
+            "content": [
+                {"reasoningContent": {"reasoningText": {"text": "Hm", "signature": "Eu"}}},
+                {"toolUse": {"toolUseId": "c", "name": "times", "input": ARGUMENTS}},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [
+                {"toolResult": {"toolUseId": "c", "content": [{"json": {"at": "09:15"}}], "status": "success"}}
+            ],
+        },
+    ],
+}
+CONVERSE_REPLY = {"output": {"message": {"role": "assistant", "content": [{"text": "Soon"}]}}, "stopReason": "end_turn"}
+LANGCHAIN_MESSAGES = [
+    {"type": "system", "content": "Be brief"},
+    {"type": "human", "content": "When?", "example": False, "name": None},
+    {
+        "type": "ai",
+        "content": [{"type": "tool_use", "id": "c", "name": "times", "input": ARGUMENTS}],
+        "additional_kwargs": {"reasoning_content": "Hm", "tool_calls": CHAT_REQUEST["messages"][2]["tool_calls"]},
+        "response_metadata": {"finish_reason": "tool_calls"},
+        "tool_calls": [{"name": "times", "args": ARGUMENTS, "id": "c", "type": "tool_call"}],
+    },
+    {"type": "tool", "content": RESULT, "tool_call_id": "c", "status": "success"},
+    {"type": "AIMessageChunk", "content": "Soon"},
+]
+SERIALISED = [
+    {
+        "lc": 1,
+        "type": "constructor",
+        "id": ["langchain", "schema", "messages", name],
+        "kwargs": message | {"type": None},
+    }
+    for name, message in zip(
+        ("SystemMessage", "HumanMessage", "AIMessage", "ToolMessage", "AIMessage"), LANGCHAIN_MESSAGES, strict=True
+    )
+]
+GEN_AI = {
+    "gen_ai.system_instructions": [{"type": "text", "content": "Be brief"}],
+    "gen_ai.tool.definitions": [{"type": "function", **FUNCTION}],
+    "gen_ai.input.messages": [
+        {"role": "user", "parts": [{"type": "text", "content": "When?"}]},
+        {
+            "role": "assistant",
+            "parts": [
+                {"type": "reasoning", "content": "Hm"},
+                {"type": "tool_call", "id": "c", "name": "times", "arguments": ARGUMENTS},
+            ],
+        },
+        {"role": "tool", "parts": [{"type": "tool_call_response", "id": "c", "result": {"at": "09:15"}}]},
+    ],
+    "gen_ai.output.messages": [
+        {"role": "assistant", "parts": [{"type": "text", "content": "Soon"}], "finish_reason": "stop"}
+    ],
+}
+NUMBERED = {
+    "gen_ai.prompt.0.role": "system",
+    "gen_ai.prompt.0.content": "Be brief",
+    "gen_ai.prompt.2.role": "assistant",
+    "gen_ai.prompt.2.reasoning": "Hm",
+    "gen_ai.prompt.2.tool_calls.0.name": "times",
+    "gen_ai.prompt.2.tool_calls.0.arguments": json.dumps(ARGUMENTS),
+    "gen_ai.prompt.1.role": "user",
+    "gen_ai.prompt.1.content": "When?",
+    "gen_ai.prompt.10.role": "tool",
+    "gen_ai.prompt.10.content": RESULT,
+    "gen_ai.completion.0.role": "assistant",
+    "gen_ai.completion.0.content": "Soon",
+    "gen_ai.completion.0.finish_reason": "stop",
+    "llm.request.functions.0.name": "times",
+    "llm.request.functions.0.description": "Looks it up.",
+    "llm.request.functions.0.parameters": json.dumps(SCHEMA),
+}
+OPENINFERENCE = {
+    "llm.input_messages.0.message.role": "system",
+    "llm.input_messages.0.message.content": "Be brief",
+    "llm.input_messages.1.message.role": "user",
+    "llm.input_messages.1.message.contents.0.message_content.type": "text",
+    "llm.input_messages.1.message.contents.0.message_content.text": "When?",
+    "llm.input_messages.2.message.role": "assistant",
+    "llm.input_messages.2.message.reasoning": "Hm",
+    "llm.input_messages.2.message.tool_calls.0.tool_call.function.name": "times",
+    "llm.input_messages.2.message.tool_calls.0.tool_call.function.arguments": json.dumps(ARGUMENTS),
+    "llm.input_messages.3.message.role": "tool",
+    "llm.input_messages.3.message.content": RESULT,
+    "llm.output_messages.0.message.role": "assistant",
+    "llm.output_messages.0.message.content": "Soon",
+    "llm.tools.0.tool.json_schema": json.dumps(CHAT_REQUEST["tools"][0]),
+    "input.value": json.dumps(CHAT_REQUEST),
+    "output.value": json.dumps(CHAT_REPLY),
+}
 LOGS = {
+    "converse": CONVERSE_REQUEST | CONVERSE_REPLY,
+    "converse, logged": {"request": CONVERSE_REQUEST, "response": CONVERSE_REPLY},
+    "converse, in a job": {"recordId": "r", "modelInput": CONVERSE_REQUEST, "modelOutput": CONVERSE_REPLY},
+    "converse, as invoked": {
+        "input": {"inputBodyJson": CONVERSE_REQUEST, "inputTokenCount": 4},
+        "output": {"outputContentType": "application/json", "outputBodyJson": CONVERSE_REPLY},
+    },
+    "langchain": {"messages": LANGCHAIN_MESSAGES, "tools": [FUNCTION]},
+    "langchain, as a history": {
+        "messages": [{"type": message["type"], "data": message} for message in LANGCHAIN_MESSAGES],
+        "tools": [FUNCTION],
+    },
+    "langsmith": {
+        "run_type": "llm",
+        "inputs": {"messages": [SERIALISED[:4]]},
+        "outputs": {"generations": [[{"text": "Soon", "type": "ChatGeneration", "message": SERIALISED[4]}]]},
+        "extra": {"invocation_params": {"tools": CHAT_REQUEST["tools"]}},
+    },
+    "langsmith, round a client": {"run_type": "llm", "inputs": CHAT_REQUEST, "outputs": CHAT_REPLY},
+    "langsmith, of a graph": {
+        "run_type": "chain",
+        "inputs": {"messages": LANGCHAIN_MESSAGES[:2], "tools": [FUNCTION]},
+        "outputs": {"messages": LANGCHAIN_MESSAGES},
+    },
+    "langfuse": {
+        "input": [*CHAT_REQUEST["messages"], {"role": "tool", "content": CHAT_REQUEST["tools"][0]}],
+        "output": {"role": "assistant", "content": "Soon", "additional_kwargs": {"refusal": None}},
+    },
+    "a span": {"span_id": "s", "attributes": GEN_AI},
+    "a span, in strings": {"span_id": "s", "attributes": {name: json.dumps(value) for name, value in GEN_AI.items()}},
+    "a span, spread out": {f"attributes.{name}": value for name, value in GEN_AI.items()},
+    "a span, numbered": {"span_id": "s", "attributes": NUMBERED},
+    "a span, numbered and spread out": NUMBERED,
+    "a span of openinference": {"span_id": "s", "attributes": OPENINFERENCE},
     "chat completion": CHAT_REQUEST | CHAT_REPLY,
     "chat, logged": {"request": CHAT_REQUEST, "response": CHAT_REPLY},
     "chat, batch": {"custom_id": "j", "id": "b", "body": CHAT_REQUEST, "response": {"body": CHAT_REPLY}},
@@ -148,7 +285,16 @@ def read(*rows, **options):
 @pytest.mark.parametrize("case", json.loads((CASES / "expected.json").read_text()), ids=lambda case: case["file"])
 def test_the_recorded_cases(case):
     rows = read_rows(CASES / case["file"], DataOptions(**case["options"]))
-    assert [{"messages": outline(row), "label": row.label} for row in rows] == case["rows"]
+    assert [(outline(row), row.label) for row in rows] == [(row["messages"], row["label"]) for row in case["rows"]]
+    for row, expected in zip(rows, case["rows"], strict=True):
+        if "tools" in expected:
+            assert [tool["function"]["name"] for tool in row.tools] == expected["tools"]
+
+
+@pytest.mark.parametrize("name", ["otel_spans.jsonl", "otel_reply_as_json.jsonl"])
+def test_spans_need_no_option(name):
+    [case] = [case for case in json.loads((CASES / "expected.json").read_text()) if case["file"] == name]
+    assert [outline(row) for row in read_rows(CASES / name)] == [row["messages"] for row in case["rows"]]
 
 
 @pytest.mark.parametrize("name", LOGS)
@@ -176,6 +322,76 @@ def test_a_trip_through_a_table_changes_nothing(name, trip, tmp_path):
     [row] = read_rows(trip(pd.DataFrame([LOGS[name]]), tmp_path))
     assert outline(row) == EXCHANGE
     assert row.tools == ({"type": "function", "function": FUNCTION},)
+
+
+@pytest.mark.parametrize(
+    ("sent", "got"),
+    [
+        (CHAT_REQUEST, CHAT_REPLY),
+        (RESPONSES_REQUEST, RESPONSES_REPLY),
+        (ANTHROPIC_REQUEST, ANTHROPIC_REPLY),
+        (GEMINI_REQUEST, GEMINI_REPLY),
+        (CONVERSE_REQUEST, CONVERSE_REPLY),
+    ],
+)
+@pytest.mark.parametrize("write", [dict, json.dumps])
+@pytest.mark.parametrize("option", ["messages_column", "prompt_column"])
+def test_a_request_and_a_reply_are_read_in_any_column(sent, got, write, option):
+    [row] = read({"sent": write(sent), "got": write(got)}, response_column="got", **{option: "sent"})
+    assert outline(row) == EXCHANGE
+    assert row.tools == ({"type": "function", "function": FUNCTION},)
+
+
+def test_only_the_model_calls_of_a_trace_are_rows(tmp_path, caplog):
+    typed = [{"key": name, "value": {"stringValue": json.dumps(value)}} for name, value in GEN_AI.items()]
+    other = {"spanId": "1", "attributes": [{"key": "http.status_code", "value": {"intValue": "200"}}]}
+    export = {"resourceSpans": [{"scopeSpans": [{"spans": [other, {"spanId": "2", "attributes": typed}, other]}]}]}
+    (tmp_path / "trace.json").write_text(json.dumps(export))
+    runs = [{"run_type": "tool", "inputs": {"input": "Orrin"}}, LOGS["langsmith"], LOGS["langsmith, of a graph"]]
+    observations = [{"type": kind, "traceId": "t"} | LOGS["langfuse"] for kind in ("SPAN", "GENERATION", "TOOL")]
+    for data in (tmp_path / "trace.json", runs, observations):
+        caplog.clear()
+        assert [outline(row) for row in read_rows(data)] == [EXCHANGE]
+        assert "left out 2 entries" in caplog.text
+
+
+def test_rows_that_only_look_like_a_trace_are_all_kept_in_order():
+    rows = [{"text": "a"}, {"text": "b", "attributes": {"size": 1}}, {"text": "c", "type": "GENERATION"}]
+    assert [row.messages[0].content for row in read(*rows)] == ["a", "b", "c"]
+
+
+def test_a_reply_that_is_logged_as_a_message_only_when_it_calls_a_tool():
+    call = json.dumps({"role": "assistant", "tool_calls": [{"name": "times", "arguments": {}}]})
+    rows = read({"input": "Hi", "output": "Hello"}, {"input": "Hi", "output": call})
+    assert [row.messages for row in rows] == [(HI, HELLO), (HI, Message("assistant", tool_calls=CALLS))]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        '[{"from": "Orrin", "to": "Pellam"}]',
+        '[{"id": 1, "content": "tea"}]',
+        '{"messages": ["Hi"]}',
+        '{"message": "Hi", "output": "Hello"}',
+        '{"role": "user", "name": "Ann"}',
+        '{"choices": [{"text": "tea"}]}',
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"prompt_column": "prompt", "response_column": "response"}])
+def test_a_message_that_merely_is_json_stays_text(said, options):
+    [row] = read({"prompt": said, "response": said}, **options)
+    assert row.messages == (Message("user", said), Message("assistant", said))
+
+
+def test_a_tool_may_return_the_definition_of_a_tool():
+    asked = {"role": "assistant", "tool_calls": [{"name": "times", "arguments": {}}]}
+    [row] = read([user("Hi"), asked, {"role": "tool", "content": FUNCTION}])
+    assert (row.messages[2:], row.tools) == ((Message("tool", json.dumps(FUNCTION)),), ())
+
+
+def test_a_live_prompt_keeps_a_turn_that_looks_like_a_tools_definition():
+    row = read_row({"messages": [user("Hi"), {"role": "tool", "content": json.dumps(FUNCTION)}]})
+    assert (len(row.messages), row.tools) == (2, ())
 
 
 def test_a_trip_through_parquet_and_numpy_changes_nothing(tmp_path):
@@ -218,6 +434,47 @@ CALLS = (ToolCall("times", {}),)
 THOUGHT = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]}
 CLAIMS = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo", "citations": [{"cited_text": "Hi"}]}]
 HABITS = {
+    "a reply that repeats a greeting": (
+        {"messages": [assistant("Hello"), user("Hi")], "output": [assistant("Hello"), user("Hi"), assistant("Bye")]},
+        [HELLO, HI, Message("assistant", "Bye")],
+    ),
+    "a cell that was encoded twice": ({"input": json.dumps(json.dumps([user("Hi")]))}, [HI]),
+    "a request of one text in a cell": ({"input": '{"instructions": "Be brief", "input": "Hi"}'}, [BRIEF, HI]),
+    "a reply without its role": (
+        {"prompt": "Hi", "output": '{"content": "Hello", "additional_kwargs": {}}'},
+        [HI, HELLO],
+    ),
+    "a prompt of parts": ({"prompt": [{"type": "text", "text": "Hi"}]}, [HI]),
+    "a filtered reply": ({"prompt": "Hi", "response": {"choices": [{"finish_reason": "content_filter"}]}}, [HI]),
+    "a reply that repeats the request": (
+        {
+            "messages": [{"role": "system", "content": "Be brief"}, user("Hi")],
+            "output": [user("Hi "), assistant("Hello")],
+        },
+        [BRIEF, Message("user", "Hi "), HELLO],
+    ),
+    "a reply that repeats the last turn": (
+        {"messages": [user("Hi"), assistant("Hello"), user("Hi")], "output": [user("Hi"), assistant("Bye")]},
+        [HI, HELLO, HI, Message("assistant", "Bye")],
+    ),
+    "a reply that repeats a labelled turn": (
+        {"messages": [user("Hi") | {"label": 1}], "output": [user("Hi"), assistant("Hello")]},
+        [Message("user", "Hi", label=1), HELLO],
+    ),
+    "a prompt that repeats the messages": ({"prompt": "Hi", "messages": [user("Hi"), assistant("Hello")]}, [HI, HELLO]),
+    "pairs of a role and a text": ({"messages": [["human", "Hi"], ["ai", "Hello"]]}, [HI, HELLO]),
+    "a completion of langchain's": (
+        {"prompt": "Hi", "outputs": {"generations": [[{"text": "Hello", "generation_info": {"done": True}}]]}},
+        [HI, HELLO],
+    ),
+    "a call that langchain could not parse": (
+        [{"type": "ai", "content": "", "invalid_tool_calls": [{"name": "times", "args": "{", "error": "Bad JSON"}]}],
+        [Message("assistant", tool_calls=(ToolCall("times", "{"),))],
+    ),
+    "parts in a numbered attribute": (
+        {"attributes": {"gen_ai.prompt.0.role": "user", "gen_ai.prompt.0.content": '[{"type": "text", "text": "Hi"}]'}},
+        [HI],
+    ),
     "who asked is no prompt": ({"model": "m", "input": "Hi", "user": "u-1"}, [HI]),
     "a response repeats the instructions": (
         {"input": "Hi", "response": {"instructions": "Be brief", "output": [assistant("Hello")]}},

@@ -12,11 +12,11 @@ from click.testing import CliRunner
 from hypothesis import given, settings, strategies as st
 
 from actcache.data.columns import USUAL_NAMES
-from actcache.data.conversations import SHAPES
 from actcache.data.labels import PAIRS
 from actcache.data.options import DataOptions, data_options
 from actcache.data.reading import read_rows
 from actcache.data.row import Message, Row, Span, ToolCall
+from actcache.data.shapes import SHAPES
 from actcache.errors import UserError
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
