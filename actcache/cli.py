@@ -6,14 +6,22 @@ from typing import Any
 import click
 
 import actcache
+from actcache.data.contexts import CONTEXT_TOKENS
 from actcache.data.options import data_options
 from actcache.errors import DamagedStoreError
 from actcache.extraction.config import ExtractSettings
 from actcache.settings import layers_text
 from actcache.storage.manifest import options_text
-from actcache.support.options import device_option, options_of, trust_option, worker_options
+from actcache.support.options import combined, device_option, options_of, trust_option, worker_options
 from actcache.support.terminal import Commands, printable, size_text
 from actcache.workers import Workers
+
+context_options = combined(
+    click.option("--contexts", metavar="FILE", help="Place each row in these benign conversations too."),
+    click.option(
+        "--context-tokens", type=int, help=f"The longest context; 0 places nothing.  [default: {CONTEXT_TOKENS}]"
+    ),
+)
 
 
 @click.group(cls=Commands)
@@ -26,6 +34,7 @@ def main() -> None:
 @click.argument("data")
 @click.option("--out", default=".", metavar="STORE", help="Where the store would go: that disk is timed.")
 @click.option("--model", required=True, help="A transformers model: hub name or folder.")
+@context_options
 @options_of(ExtractSettings)
 @data_options
 def plan(**arguments: Any) -> None:
@@ -37,6 +46,7 @@ def plan(**arguments: Any) -> None:
 @click.argument("data")
 @click.option("--model", help="A transformers model: hub name or folder.  [required, except with --append]")
 @click.option("--out", required=True, metavar="STORE", help="A folder, or an s3:// or gs:// URL.")
+@context_options
 @options_of(ExtractSettings)
 @worker_options
 @data_options
@@ -70,7 +80,7 @@ def relabel(**arguments: Any) -> None:
 @trust_option
 @worker_options
 def upgrade(stores: tuple[str, ...], **arguments: Any) -> None:
-    """Extract stores of format 1 again, in place, so that no probe can tell them apart by their rounding."""
+    """Make stores of format 1, which are read-only, into stores of format 2. The model runs over their tokens again."""
     for store in stores:
         actcache.upgrade(store, **arguments)
         _show(actcache.info(store))
@@ -119,8 +129,8 @@ def _show(facts: dict[str, Any]) -> None:
         lines["forms"] = f"{facts['text_forms']:,} rows were rewritten in text forms to suit the chat template"
     if facts["sampling"]:
         lines["reply"] = options_text(facts["sampling"])
-    if facts["frame_depends_on_rows"]:
-        lines["frame"] = "measured on the store's own rows; actcache upgrade replaces it"
+    if facts["format_version"] == 1:
+        lines["format"] = "1, which is read-only until actcache upgrade is run on it"
     click.echo(printable("\n".join(f"{name:<7}{text}" for name, text in lines.items())))
 
 

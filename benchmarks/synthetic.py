@@ -16,7 +16,7 @@ import transformers
 import actcache
 from actcache.data import Row
 from actcache.encodings import ENCODINGS, Frame, signs_of
-from actcache.extraction.recorder import Calibration, Recorder
+from actcache.extraction.recorder import ModelStatistics, Recorder
 from actcache.model.reference import Reference
 from actcache.model.tokens import Tokens
 from benchmarks.byte_tokenizer import tokenizer
@@ -111,9 +111,9 @@ def noise_store(
     signs_LH = signs_of("attn", range(shape.layers), shape.hidden)
     frame = Frame(mean=zeros_LH, deviation=zeros_LH + 1, signs=signs_LH, rank=rank)
     reference = Reference(ids=np.zeros(1, np.int64), activations={"attn": zeros_LH[None]})
-    calibration = Calibration(frames={"attn": frame}, reference=reference)
+    statistics = ModelStatistics(frames={"attn": frame}, reference=reference)
     noise = _Noise(shape.layers, frame.size, encoding)
     model = model_folder(folder / "model", shape)
-    with patch.multiple(Recorder, calibrate=lambda *_, **__: calibration, forward=lambda *_: noise):
+    with patch.multiple(Recorder, measure=lambda *_, **__: statistics, forward=lambda *_: noise):
         settings = {"sites": "attn", "encoding": encoding, "rank": rank, "device": "cpu"}
         return actcache.extract(letter_rows(lengths), model, folder / "noise.zarr", **settings)

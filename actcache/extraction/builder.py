@@ -1,23 +1,25 @@
 """Writing what a store lacks, in an order that is safe to interrupt anywhere."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from statistics import fmean
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from actcache.encodings import ENCODINGS
 from actcache.errors import UserError
-from actcache.extraction.recorder import Calibration, format_1_sample
-from actcache.extraction.runner import Runner
-from actcache.extraction.sources import in_stored_order
-from actcache.model.record import RENDERING
+from actcache.extraction.config import ExtractSettings
+from actcache.extraction.sources import NewSource
+from actcache.model.files import findable, layer_count
+from actcache.model.identity import identify
+from actcache.settings import SITES, ModelSpec, check_choice, pick, pick_layers
 from actcache.storage import markers
 from actcache.storage.arrays import dump_text
 from actcache.storage.chunks import (
     chunk_tokens_for,
-    codes_keys,
+    codes_key,
     dump_frames,
     dump_layout,
     dump_reference,
@@ -25,181 +27,243 @@ from actcache.storage.chunks import (
 )
 from actcache.storage.data_file import DataFile
 from actcache.storage.files import Files
-from actcache.storage.inspection import units_to_write
-from actcache.storage.labels import Annotation, LabelTable, Marks, has_marks, label_array
-from actcache.storage.manifest import FORMAT_VERSION, Contents, Manifest, Source
-from actcache.storage.relabel import report_opposite_labels
-from actcache.storage.snapshot import Snapshot
-from actcache.storage.table import RowTable, prompt_fingerprint
+from actcache.storage.inspection import FINDINGS, lost_tables, read_everything, remove_strays, units_to_write
+from actcache.storage.labels import LabelTable, settle_labels
+from actcache.storage.manifest import FORMAT_VERSION, ROOT, SPARE, Contents, Manifest
+from actcache.storage.table import RowTable
 from actcache.storage.writer import Part
 from actcache.support.extras import library_versions
 from actcache.support.terminal import log, size_text
+from actcache.workers import Workers
 
-MARGIN = 1.05  # for data that compresses less than is typical
+if TYPE_CHECKING:
+    from actcache.extraction.recorder import ModelStatistics
+    from actcache.extraction.runner import Runner
+
+MARGIN = 1.05  # of disk, for data that compresses less than is typical
+
+
+def recorded_settings(manifest: Manifest, model: str | os.PathLike | None) -> dict[str, Any]:
+    """The settings that a store was made with. Its commit means nothing for a model that has moved."""
+    contents = manifest.contents
+    names = ("sites", "layers", "encoding", "rank", "dtype", "max_tokens", "too_long", "seed", "template_options")
+    settings = {name: getattr(contents, name) for name in names}
+    settings["adapter"] = contents.model.adapter_name
+    settings["part_tokens"] = manifest.sources[-1].part_tokens
+    if model is None or os.fspath(model) == contents.model.name:
+        settings["revision"] = contents.model.revision
+    if contents.reply is not None:
+        settings |= {name: getattr(contents.reply, name) for name in ("temperature", "top_p", "top_k")}
+        settings["reply"] = contents.reply.max_tokens
+    return settings
 
 
 class Builder:
-    """Each step takes the manifest and returns it as it is afterwards. The caller holds the store's lock."""
+    """Writes one store. Each step takes the manifest and returns it as it is afterwards. The caller holds the lock."""
 
-    def __init__(self, files: Files, runner: Runner) -> None:
+    def __init__(self, files: Files, model: str | os.PathLike, settings: ExtractSettings, workers: Workers) -> None:
+        check_choice("encoding", settings.encoding, ENCODINGS)
         self.files = files
-        self.runner = runner
-        self._calibration: Calibration | None = None
+        self.settings = settings
+        self.workers = workers
+        self.spec = ModelSpec(
+            name=findable(model),
+            revision=settings.revision,
+            adapter=findable(settings.adapter) if settings.adapter else None,
+            device=settings.device,
+            dtype=settings.dtype,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        self._statistics: ModelStatistics | None = None
 
-    def create(self, contents: Contents, file: DataFile, part_tokens: int | None) -> Manifest:
-        """Begin a store. Nothing is written until the model has loaded and passed its checks."""
+    @staticmethod
+    def like(
+        original: Manifest, files: Files, model: str | os.PathLike | None, workers: Workers, **changes: Any
+    ) -> "Builder":
+        """With another store's model, which `model` and an `adapter` may name if it has moved, and its settings."""
+        contents = original.contents
+        changes["adapter"] = changes["adapter"] or contents.model.adapter_name
+        settings = ExtractSettings(**recorded_settings(original, model) | changes)
+        builder = Builder(files, model or contents.model.name, settings, workers)
+        remedy = "If the store's model has moved, say where with --model or --adapter."
+        try:
+            differences = contents.changes(replace(contents, model=identify(builder.spec)))
+        except UserError as error:
+            raise UserError(f"{error} {remedy}") from error
+        if differences:
+            raise UserError(f"This is not the store's model: {'; '.join(differences)}. {remedy}")
+        return builder
+
+    @cached_property
+    def runner(self) -> "Runner":
+        """It imports transformers, which a finished store should not wait for."""
+        from actcache.extraction.runner import Runner
+
+        return Runner(self.spec, self.settings, self.workers)
+
+    @cached_property
+    def layers(self) -> tuple[int, ...]:
+        count = layer_count(self.spec) or self.runner.model.config.num_hidden_layers
+        return pick_layers(self.settings.layers, range(count))
+
+    def render(self, file: DataFile) -> NewSource:
+        """The file's rows as tokens. This refuses all that can be refused before the weights are fetched."""
+        self.runner.check_model()
+        return self.runner.render(file)
+
+    def _contents(self, dtype: str) -> Contents:
+        """What the settings ask for. This fetches the weights of a hub model, to identify them."""
+        settings = self.settings
+        return Contents(
+            model=identify(self.spec),
+            sites=pick("site", settings.sites, SITES),
+            layers=self.layers,
+            encoding=settings.encoding,
+            dtype=dtype if settings.dtype == "auto" else settings.dtype,
+            max_tokens=settings.limit.max_tokens,
+            too_long=settings.limit.too_long,
+            seed=settings.seed,
+            rank=settings.rank,
+            template_options=settings.template_options or None,
+            reply=settings.sampling,
+        )
+
+    def find_manifest(self) -> Manifest | None:
+        """That of the store which is there already, if it was made with these settings."""
+        manifest = Manifest.find(self.files)
+        changes = manifest.contents.changes(self._contents(manifest.contents.dtype)) if manifest else []
+        if changes:
+            raise UserError(
+                f"{self.files.location} was made with other settings: {'; '.join(changes)}. "
+                "Use the same ones to resume it, or choose another --out."
+            )
+        return manifest
+
+    def begin(self, manifest: Manifest | None, new: NewSource) -> Manifest:
+        """Add a source that has no table yet. A new store is not written until its model has passed its checks."""
+        begun = manifest or self._empty_manifest(new.source.part_tokens)
+        self._check_room(begun, new.most_tokens(self.settings.reply))
+        if manifest is None:
+            begun = self._measure(begun)
+        begun = replace(begun, sources=(*begun.sources, new.source))
+        begun.write(self.files)
+        return begun
+
+    def _empty_manifest(self, part_tokens: int | None) -> Manifest:
+        contents = self._contents(self.runner.fast_dtype())
         hidden = self.runner.model.config.hidden_size
-        bits = ENCODINGS[contents.encoding].bits
-        coordinates = contents.rank or hidden
-        chunk_tokens = chunk_tokens_for(len(contents.layers) * coordinates)
-        manifest = Manifest(
+        chunk_tokens = chunk_tokens_for(len(contents.layers) * (contents.rank or hidden))
+        return Manifest(
             contents=contents,
             hidden=hidden,
-            bits=bits,
+            bits=ENCODINGS[contents.encoding].bits,
             chunk_tokens=min(chunk_tokens, part_tokens or chunk_tokens),
             versions=library_versions(),
             layout=FORMAT_VERSION,
-            sources=(self._source(file, part_tokens),),
-        )
-        check_room(self.files, manifest, self.runner.most_tokens(file))
-        manifest = self.calibrate(manifest)
-        manifest.write(self.files)
-        return manifest
-
-    def append(self, manifest: Manifest, file: DataFile, part_tokens: int | None) -> Manifest:
-        check_room(self.files, manifest, self.runner.most_tokens(file))
-        stored = [RowTable.read(self.files, manifest, number) for number in range(len(manifest.sources))]
-        name = "prompt_fingerprint" if manifest.sampling else "fingerprint"
-        rendered = self.runner.render(file)
-        new = [prompt_fingerprint(tokens) if manifest.sampling else tokens.fingerprint for tokens in rendered]
-        repeats = np.isin(new, np.concatenate([table[name] for table in stored])).sum()
-        if repeats:
-            log.warning(f"{repeats} of the {len(new)} rows of {file.name} are in the store already, and will be twice.")
-        manifest = replace(manifest, sources=(*manifest.sources, self._source(file, part_tokens)))
-        manifest.write(self.files)
-        return manifest
-
-    def _source(self, file: DataFile, part_tokens: int | None) -> Source:
-        """A source as it begins, with no table yet."""
-        return Source(
-            name=file.name,
-            digest=file.digest,
-            rows=len(file.rows),
-            part_tokens=part_tokens,
-            options=dict(file.options),
-            rendering=RENDERING,
-            text_forms=sum(bool(tokens.text_forms) for tokens in self.runner.render(file)),
-            conversations=file.conversations_digest,
-            labels="",
-            label_column=file.label_column,
         )
 
-    def calibrate(self, manifest: Manifest) -> Manifest:
+    def _measure(self, manifest: Manifest) -> Manifest:
         """Measure the frames. They are written with the other missing units."""
-        if manifest.layout == 1:
-            sample = format_1_sample(RowTable.read(self.files, manifest, 0), manifest.contents.seed)
-            self._calibration = self.runner.calibrate_format_1(manifest.contents, sample)
-        else:
-            self._calibration = self.runner.calibrate(manifest.contents)
+        self._statistics = self.runner.measure(manifest.contents)
         return replace(
             manifest,
-            statistics=frames_digest(self._calibration.frames),
-            signature=self._calibration.signature,
-            sampling=manifest.sampling or self._calibration.sampling,
+            statistics=frames_digest(self._statistics.frames),
+            signature=self._statistics.signature,
+            sampling=manifest.sampling or self._statistics.sampling,
         )
 
-    def write_tables(self, manifest: Manifest, missing: set[str], number: int, file: DataFile) -> Manifest:
-        """Write the tokens and labels of the file's source, if they are missing. Only its own rows can give them."""
-        if not manifest.sources[number].table:
-            # The file may have changed since the source was begun, though not in its conversations.
-            begun = self._source(file, manifest.sources[number].part_tokens)
-            manifest = replace(manifest, sources=(*manifest.sources[:number], begun))
-        source = manifest.sources[number]
-        labels_are_missing = source.labels is not None and markers.labels_unit(manifest, number).name in missing
-        if markers.rows_unit(manifest, number).name in missing:
-            manifest = self._write_rows(manifest, number, file)
-        if labels_are_missing:
-            manifest = self._write_labels(manifest, number, file)
+    def find_missing(self, manifest: Manifest) -> set[str]:
+        """The names of the units that are absent or damaged."""
+        if self.settings.verify:
+            read_everything(self.files, manifest, self.workers)
+        return units_to_write(self.files, manifest)
+
+    def is_whole(self, manifest: Manifest, missing: set[str]) -> bool:
+        copies_agree = all(Manifest.read(self.files, key) == manifest for key in (ROOT, SPARE))
+        return manifest.finished and copies_agree and not missing
+
+    def complete(self, manifest: Manifest, missing: set[str], rows: Mapping[int, Callable[[], NewSource]]) -> Manifest:
+        """Write what is `missing`, and finish the store. `rows` can render some of its sources, by their numbers."""
+        files = self.files
+        if not self.is_whole(manifest, missing):
+            remove_strays(files, manifest)
+            for number in rows.keys() & lost_tables(manifest, missing):
+                manifest = self._write_tables(manifest, missing, number, rows[number]())
+                missing = units_to_write(files, manifest)
+            lost = [manifest.sources[each].name for each in lost_tables(manifest, missing)]
+            if lost:
+                raise UserError(f"{files.location} lacks the rows of {', '.join(lost)}. Run extract with that data.")
+            manifest = self._write_activations(manifest, missing).with_finished(True)
+            manifest.write(files)
+        manifest = settle_labels(files, manifest)
+        remove_strays(files, manifest)
+        files.delete(FINDINGS)
         return manifest
 
-    def _write_rows(self, manifest: Manifest, number: int, file: DataFile) -> Manifest:
+    def _write_tables(self, manifest: Manifest, missing: set[str], number: int, new: NewSource) -> Manifest:
+        if not manifest.sources[number].table:
+            # The file may have changed since the source was begun, though not in its conversations.
+            begun = replace(new.source, part_tokens=manifest.sources[number].part_tokens)
+            manifest = replace(manifest, sources=(*manifest.sources[:number], begun))
+        labels_are_missing = markers.labels_unit(manifest, number).name in missing
+        if markers.rows_unit(manifest, number).name in missing:
+            manifest = self._write_rows(manifest, number, new)
+        if labels_are_missing:
+            manifest = self._write_labels(manifest, number, new)
+        return manifest
+
+    def _write_rows(self, manifest: Manifest, number: int, new: NewSource) -> Manifest:
         source = manifest.sources[number]
-        rendered = self.runner.with_replies(file, self.files, manifest)
-        table = RowTable.build(rendered, file.conversations, manifest, number)
+        table = RowTable.build(self.runner.with_replies(new, self.files, manifest), manifest, number)
         if not source.table:
             manifest = manifest.with_source(number, table=table.digest(), **table.counts(manifest.chunk_tokens))
             manifest.write(self.files)
-        elif not _is_table_of(source, table, file):
+        elif table.digest() != source.table:
             raise UserError(
-                f"The tokens of {source.name} are lost, and {file.name} now gives others. Use the rows in their first "
-                f"order, with actcache {manifest.versions['actcache']}, transformers "
+                f"The tokens of {source.name} are lost, and {new.source.name} now gives others. Use the rows in their "
+                f"first order, with actcache {manifest.versions['actcache']}, transformers "
                 f"{manifest.versions['transformers']} and for replies the same hardware; or choose another --out."
             )
-        contents = table.dump(source, number)
-        if source.labels is None:  # format 1 keeps them in the same unit
-            annotations = [Annotation(id=row.id, label=row.label, columns=row.columns) for row in file.rows]
-            contents |= LabelTable.build(annotations).dump(manifest, number)
-        markers.rows_unit(manifest, number).write(self.files, contents)
+        markers.rows_unit(manifest, number).write(self.files, table.dump())
         return manifest
 
-    def _write_labels(self, manifest: Manifest, number: int, file: DataFile) -> Manifest:
+    def _write_labels(self, manifest: Manifest, number: int, new: NewSource) -> Manifest:
         source = manifest.sources[number]
-        table = RowTable.read(self.files, manifest, number)
-        has_offsets = source.conversations is not None
-        annotations = []
-        for index, row in enumerate(in_stored_order(source, table, file, self.runner.render)):
-            marks = Marks.locate(row.messages, table.alignment(index)) if has_offsets and has_marks(row) else None
-            annotations.append(Annotation.of(row, marks))
-        labels = LabelTable.build(annotations)
-        last_given = file.digest if has_offsets and not file.made(source) else None
+        labels = LabelTable.build(new.annotate(RowTable.read(self.files, manifest, number)))
+        last_given = new.source.last_given if new.source.digest == source.digest else new.source.digest
         manifest = manifest.with_source(number, staged=False, last_given=last_given, **labels.source_fields())
         if source.finished and source.labels != manifest.sources[number].labels:
-            log.warning(f"The store's labels were damaged, and are now those of {file.name}. Relabel it again.")
+            log.warning(f"The store's labels were damaged, and are now those of {new.source.name}. Relabel it again.")
         manifest.write(self.files)
         labels.write(self.files, manifest, number)
         return manifest
 
-    def complete(self, manifest: Manifest, missing: set[str]) -> None:
-        """Write the frames and parts that are missing, then declare the store finished."""
+    def _write_activations(self, manifest: Manifest, missing: set[str]) -> Manifest:
+        """The frames and the parts that are missing."""
         files = self.files
-        self.require_tables(manifest, missing)
-        report_opposite_labels(Snapshot(files, manifest))
-        if "statistics" in missing and self._calibration is None:
-            measured = self.calibrate(manifest)
+        if "statistics" in missing and self._statistics is None:
+            measured = self._measure(manifest)
             if measured.statistics != manifest.statistics:
                 log.warning("The lost frame came out differently on this machine, so every part is extracted again.")
                 missing = missing | {unit.name for unit in markers.part_units(manifest)}
             manifest = measured
         parts = self._parts(manifest, missing)
-        check_room_for_parts(files, manifest, parts)
+        self._check_room(manifest, _tokens_in_new_files(files, manifest, parts))
 
         manifest.write(files)
         if "layout" in missing:
             markers.layout_unit(manifest).write(files, dump_layout(manifest))
-        if "statistics" in missing and self._calibration:
-            markers.statistics_unit(manifest).write(files, self._dump_calibration(self._calibration))
+        if "statistics" in missing and self._statistics:
+            contents = dump_text("tokenizer", self.runner.model.renderer.encoder.to_str())
+            contents |= dump_frames(self._statistics.frames) | dump_reference(self._statistics.reference)
+            markers.statistics_unit(manifest).write(files, contents)
         if parts:
             self.runner.record(files, manifest, parts)
-        if parts and self.runner.workers.is_cluster:  # two runs of one task on unlike hardware can leave a mixed part
+        if parts and self.workers.is_cluster:  # two runs of one task on unlike hardware can leave a mixed part
             mixed = self._parts(manifest, units_to_write(files, manifest))
             if mixed:
                 self.runner.record(files, manifest, mixed)
-        manifest.with_finished(True).write(files)
-
-    def require_tables(self, manifest: Manifest, missing: set[str]) -> None:
-        lost = []
-        for number, source in enumerate(manifest.sources):
-            if {markers.rows_unit(manifest, number).name, markers.labels_unit(manifest, number).name} & missing:
-                lost.append(source.name)
-        if lost:
-            raise UserError(f"{self.files.location} lacks the rows of {', '.join(lost)}. Run extract with that data.")
-
-    def _dump_calibration(self, calibration: Calibration) -> dict[str, bytes]:
-        contents = dump_text("tokenizer", self.runner.model.renderer.encoder.to_str())
-        contents |= dump_frames(calibration.frames)
-        if calibration.reference is not None:
-            contents |= dump_reference(calibration.reference)
-        return contents
+        return manifest
 
     def _parts(self, manifest: Manifest, names: set[str]) -> list[Part]:
         part_units = markers.part_units(manifest)
@@ -218,35 +282,24 @@ class Builder:
                     parts.append(part)
         return parts
 
-
-def _is_table_of(source: Source, table: RowTable, file: DataFile) -> bool:
-    if source.conversations is not None:
-        return table.digest() == source.table
-    if source.unlabelled_table is not None:
-        return table.digest() == source.unlabelled_table
-    return table.digest(label_array(row.label for row in file.rows)) == source.table
-
-
-def check_room(files: Files, manifest: Manifest, tokens: float) -> None:
-    contents = manifest.contents
-    values = tokens * len(contents.sites) * len(contents.layers) * (contents.rank or manifest.hidden)
-    needed = MARGIN * 2 * values / ENCODINGS[contents.encoding].typical_ratio
-    free = files.free_bytes()
-    if free is not None and needed > free:
-        raise UserError(
-            f"This needs about {size_text(needed)} of disk, and {files.location} has {size_text(free)} free. "
-            "Make room, or use --rank, fewer --sites or --layers, or --encoding int4."
-        )
+    def _check_room(self, manifest: Manifest, tokens: float) -> None:
+        contents = manifest.contents
+        values = tokens * len(contents.sites) * len(contents.layers) * (contents.rank or manifest.hidden)
+        needed = MARGIN * 2 * values / ENCODINGS[contents.encoding].typical_ratio
+        free = self.files.free_bytes()
+        if free is not None and needed > free:
+            raise UserError(
+                f"This needs about {size_text(needed)} of disk, and {self.files.location} has {size_text(free)} free. "
+                "Make room, or use --rank, or fewer --sites or --layers."
+            )
 
 
-def check_room_for_parts(files: Files, manifest: Manifest, parts: Sequence[Part]) -> None:
+def _tokens_in_new_files(files: Files, manifest: Manifest, parts: Sequence[Part]) -> float:
     """A file that replaces one of the same name takes no more room."""
     present = dict(files.entries())
     tokens = 0.0
     for part in parts:
         chunks = range(part.first_chunk, part.first_chunk + math.ceil(part.tokens / manifest.chunk_tokens))
-        keys = [
-            key for site in manifest.contents.sites for chunk in chunks for key in codes_keys(manifest, site, chunk)
-        ]
+        keys = [codes_key(site, chunk) for site in manifest.contents.sites for chunk in chunks]
         tokens += part.tokens * fmean(key not in present for key in keys)
-    check_room(files, manifest, tokens)
+    return tokens

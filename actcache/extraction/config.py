@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 import click
 
 from actcache.errors import UserError
+from actcache.model.record import Sampling
 from actcache.settings import DTYPES, SITES, TOO_LONG, Layers, LengthLimit, Names, check_choice, check_positive, pick
 from actcache.support.options import setting
 
@@ -72,7 +73,7 @@ class ExtractSettings:
     temperature: float | None = setting(None, "Of replies; 0 is greedy.  [default: the model's own]", type=float)
     top_p: float | None = setting(None, "Of replies.  [default: the model's own]", type=float)
     top_k: int | None = setting(None, "Of replies; 0 keeps every token.  [default: the model's own]", type=int)
-    append: bool = setting(False, "Add DATA's rows to a finished store, with that store's settings.")
+    append: bool = setting(False, "Add those of DATA's rows that a finished store lacks, with its settings.")
     drop_unfinished: bool = setting(False, "Give up an append that did not finish.")
     verify: bool = setting(False, "First read every file of the store, and mend any that is damaged.")
     batch_tokens: int | None = setting(
@@ -98,6 +99,14 @@ class ExtractSettings:
     @property
     def limit(self) -> LengthLimit:
         return LengthLimit(self.max_tokens, self.too_long)
+
+    @property
+    def sampling(self) -> Sampling | None:
+        if self.reply is None:
+            return None
+        # As floats, so that 1 and 1.0 give one digest.
+        temperature, top_p = (None if value is None else float(value) for value in (self.temperature, self.top_p))
+        return Sampling(max_tokens=self.reply, temperature=temperature, top_p=top_p, top_k=self.top_k)
 
 
 class ExtractOptions(TypedDict, total=False):

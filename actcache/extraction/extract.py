@@ -1,40 +1,37 @@
 """`actcache extract`: decide what a store lacks, and whether it may be given that."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Unpack
 
+import numpy as np
+
+from actcache.data.contexts import CONTEXT_TOKENS, Ruler, place
 from actcache.data.options import DataOptions
 from actcache.data.reading import Data, read_rows
-from actcache.encodings import ENCODINGS
-from actcache.errors import UserError
+from actcache.data.row import Row
+from actcache.data.values import listed
+from actcache.errors import DamagedStoreError, UserError
+from actcache.extraction.builder import Builder, recorded_settings
 from actcache.extraction.config import ExtractOptions, ExtractSettings
-from actcache.extraction.sources import find_source, take_labels
-from actcache.model.files import findable, layer_count
-from actcache.model.identity import identify
-from actcache.model.record import RENDERING, Sampling
-from actcache.model.tokens import Tokens
-from actcache.settings import SITES, ModelSpec, check_choice, pick, pick_layers
+from actcache.extraction.sources import NOT_FOUND, NewSource, RowKey, file_keys, match_rows, row_keys
+from actcache.model.record import RENDERING
 from actcache.storage.data_file import DataFile
-from actcache.storage.files import LOCK, Files
-from actcache.storage.inspection import FINDINGS, read_everything, remove_strays, units_to_write
-from actcache.storage.labels import settle_labels
+from actcache.storage.files import Files
+from actcache.storage.inspection import remove_strays
+from actcache.storage.labels import Annotation, LabelTable
 from actcache.storage.locations import open_files
-from actcache.storage.manifest import ROOT, SPARE, Contents, Manifest
-from actcache.storage.markers import labels_unit
+from actcache.storage.manifest import Manifest
+from actcache.storage.matching import marks_of
+from actcache.storage.relabel import report_opposite_labels, save_changes
 from actcache.storage.store import Store
 from actcache.storage.table import RowTable
-from actcache.support.atomic import PARTIAL
 from actcache.support.options import settings_from
 from actcache.support.terminal import log
 from actcache.workers import Workers, using
-
-if TYPE_CHECKING:
-    from actcache.extraction.builder import Builder
-    from actcache.model.rendering import Renderer
 
 
 def extract(
@@ -42,280 +39,283 @@ def extract(
     model: str | os.PathLike | None,
     out: str | os.PathLike,
     *,
+    contexts: Data | None = None,
+    context_tokens: int | None = None,
     data_options: DataOptions | None = None,
     workers: Workers | int | None = None,
     **settings: Unpack[ExtractOptions],
 ) -> Store:
-    """Run `model` over `data` (a file, a dataset's name or an iterable of rows) and return the store at `out`.
+    """Run a model over some rows, and store its activations.
 
     Called again, it resumes or mends the store, takes any new labels and columns from `data`, or does nothing.
-    `settings` are the fields of `ExtractSettings`. With `append`, those left out are the store's, and so is a `model`
-    of None.
+
+    Args:
+        data: A file, the name of a Hugging Face dataset, or any iterable of rows.
+        model: A transformers model, by hub name or folder. With `append`, None means the store's own.
+        out: The store's folder or URL.
+        contexts: Benign conversations in which each row is placed too.
+        context_tokens: The length of the longest context, 1,500 by default. With 0, nothing is placed.
+        data_options: How to read `data`.
+        workers: A number of local workers, or `Workers` that several calls share.
+        **settings: The fields of `ExtractSettings`. With `append`, those left out are the store's.
     """
     files = open_files(out)
-    existing = find_manifest(files)  # before the lock leaves a file in someone else's folder
+    existing = Manifest.find(files)  # before the lock leaves a file in someone else's folder
     inherited = {}
     if existing and settings.get("append"):
-        inherited = settings_of(existing, model)
+        inherited = recorded_settings(existing, model)
         model = model or existing.contents.model.name
     if model is None:
         raise UserError("Name the model with --model. Only --append to an existing store can do without.")
     chosen = settings_from(ExtractSettings, inherited | dict(settings))
-    file = read_file(data, data_options or DataOptions())
-    with files.lock(), using(workers) as pool:
-        return Extraction(files, model, chosen, pool).run(file)
+    with using(workers) as pool:
+        builder = Builder(files, model, chosen, pool)
+        file = read_file(data, data_options or DataOptions(), contexts, context_tokens, builder)
+        if existing and existing.format_version == 1:
+            return _open_format_1(builder, existing, file)
+        with files.lock():
+            return _Extraction(builder, file).run()
 
 
-def find_manifest(files: Files) -> Manifest | None:
-    """The store's manifest, or None for an empty place. Anything else there is not ours to touch."""
-    manifest = Manifest.read(files) or Manifest.read(files, SPARE)
-    if manifest is None and any(key != LOCK and not key.endswith(PARTIAL) for key, _ in files.entries()):
-        raise UserError(
-            f"{files.location} holds other files and is not an actcache store. Choose a new or empty --out."
-        )
-    return manifest
-
-
-def settings_of(manifest: Manifest, model: str | os.PathLike | None) -> dict[str, Any]:
-    """The settings that a store was made with. Its commit means nothing for a model that has moved."""
-    contents = manifest.contents
-    names = ("sites", "layers", "encoding", "rank", "dtype", "max_tokens", "too_long", "seed", "template_options")
-    settings = {name: getattr(contents, name) for name in names}
-    settings["adapter"] = contents.model.adapter_name
-    settings["part_tokens"] = manifest.sources[-1].part_tokens
-    if model is None or os.fspath(model) == contents.model.name:
-        settings["revision"] = contents.model.revision
-    if contents.reply is not None:
-        settings |= {name: getattr(contents.reply, name) for name in ("temperature", "top_p", "top_k")}
-        settings["reply"] = contents.reply.max_tokens
-    return settings
-
-
-def read_file(data: Data, options: DataOptions) -> DataFile:
+def read_file(
+    data: Data, options: DataOptions, contexts: Data | None, context_tokens: int | None, builder: Builder
+) -> DataFile:
+    """The rows, placed in the contexts if there are any."""
+    if context_tokens is not None and context_tokens < 0:
+        raise UserError(f"--context-tokens must be 0 or more, not {context_tokens}.")
+    if context_tokens and contexts is None:
+        raise UserError("--context-tokens says how long contexts are. Name a file of them with --contexts.")
+    rows = read_rows(data, options)
+    if contexts is not None and context_tokens != 0:
+        ruler = Ruler.of(builder.runner.model, builder.settings.reply)
+        rows = place(rows, read_rows(contexts), ruler, context_tokens or CONTEXT_TOKENS, builder.settings.seed)
     columns = {name: value for name, value in asdict(options).items() if name.endswith("_column") and value is not None}
     columns.pop("label_column", None)
     name = Path(data).name if isinstance(data, str | os.PathLike) else "rows"
-    return DataFile(name=name, rows=read_rows(data, options), options=columns)
+    return DataFile(name=name, rows=rows, options=columns)
 
 
-class Extraction:
+def _open_format_1(builder: Builder, manifest: Manifest, file: DataFile) -> Store:
+    """The command that made such a store may be repeated, since that writes nothing."""
+    builder.find_manifest()
+    is_known = any(file.was_last_given(source) for source in manifest.sources)
+    if not (is_known and builder.is_whole(manifest, builder.find_missing(manifest))):
+        manifest.require_writable(builder.files)
+    return Store(builder.files.location)
+
+
+class _Extraction:
     """One call of `extract`, which holds the store's lock."""
 
-    def __init__(self, files: Files, model: str | os.PathLike, settings: ExtractSettings, workers: Workers) -> None:
-        check_choice("encoding", settings.encoding, ENCODINGS)
-        self.files = files
-        self.settings = settings
-        self.workers = workers
-        self.spec = ModelSpec(
-            name=findable(model),
-            revision=settings.revision,
-            adapter=findable(settings.adapter) if settings.adapter else None,
-            device=settings.device,
-            dtype=settings.dtype,
-            trust_remote_code=settings.trust_remote_code,
-        )
+    def __init__(self, builder: Builder, file: DataFile) -> None:
+        self.builder = builder
+        self.files = builder.files
+        self.settings = builder.settings
+        self.file = file
+        self.part = file  # the rows that make one source: all of the file's, unless the store has some already
 
     @cached_property
-    def builder(self) -> "Builder":
-        """It imports transformers, which a finished store should not wait for."""
-        from actcache.extraction.builder import Builder
-        from actcache.extraction.runner import Runner
+    def new(self) -> NewSource:
+        return self.builder.render(self.part)
 
-        runner = Runner(
-            self.spec,
-            self.workers,
-            limit=self.settings.limit,
-            template_options=self.settings.template_options,
-            reply_tokens=self.settings.reply,
-            batch_tokens=self.settings.batch_tokens,
-        )
-        return Builder(self.files, runner)
-
-    def _render(self, file: DataFile) -> list[Tokens]:
-        return self.builder.runner.render(file)
-
-    def run(self, file: DataFile) -> Store:
-        manifest = find_manifest(self.files)
-        if manifest is None:
-            manifest = self._create(file)
-        else:
-            refuse_changes(self.files, manifest, self.contents(manifest))
+    def run(self) -> Store:
+        manifest = self.builder.find_manifest() or self._create()
+        manifest.require_writable(self.files)
         if self.settings.drop_unfinished:
             manifest = self._drop_unfinished(manifest)
-        number = find_source(self.files, manifest, file, self._render, self.settings.append)
+        number = self._find_source(manifest, range(len(manifest.sources)))
         if number is None:
-            number = len(manifest.sources)
-            manifest = self._append(manifest, file)
-        was_complete = self._complete(manifest, number, file)
+            return self._append(manifest)
 
+        was_whole = self._complete(manifest, number)
         store = Store(self.files.location)
-        if not file.was_last_given(store.manifest.sources[number]):
+        if not self.file.was_last_given(store.manifest.sources[number]):
             log.info(
-                f"The conversations of {file.name} are in the store already, so only its labels and columns count."
+                f"The conversations of {self.file.name} are in the store already, so only its labels and columns count."
             )
-            take_labels(store, number, file, self._render)
-            return Store(self.files.location)
-        if was_complete:
+            return self._replace_labels(store, number)
+        if was_whole:
             log.info(f"{self.files.location} is already finished.")
-            note_corrections(store, number, file)
+            self._note_corrections(store, number)
+        else:
+            report_opposite_labels(store.snapshot)
         return store
 
-    def contents(self, manifest: Manifest | None) -> Contents:
-        """What the settings ask for. This fetches the weights of a hub model, to identify them."""
-        settings = self.settings
-        layers = self.layers()
-        dtype = settings.dtype
-        if dtype == "auto":
-            dtype = manifest.contents.dtype if manifest else self.builder.runner.fast_dtype()
-        reply = None
-        if settings.reply is not None:
-            temperature = None if settings.temperature is None else float(settings.temperature)
-            top_p = None if settings.top_p is None else float(settings.top_p)
-            reply = Sampling(max_tokens=settings.reply, temperature=temperature, top_p=top_p, top_k=settings.top_k)
-        return Contents(
-            model=identify(self.spec),
-            sites=pick("site", settings.sites, SITES),
-            layers=layers,
-            encoding=settings.encoding,
-            dtype=dtype,
-            max_tokens=settings.limit.max_tokens,
-            too_long=settings.limit.too_long,
-            seed=settings.seed,
-            rank=settings.rank,
-            template_options=settings.template_options or None,
-            reply=reply,
-        )
+    def _find_source(self, manifest: Manifest, numbers: Sequence[int]) -> int | None:
+        """Which of these sources has just the conversations of `part`. Of several, the one that has its ids too."""
+        file = self.part
+        for number in numbers:
+            if file.was_last_given(manifest.sources[number]) or file.made(manifest.sources[number]):
+                return number
+        ids = {row.id for row in file.rows}
 
-    def layers(self) -> tuple[int, ...]:
-        count = layer_count(self.spec) or self.builder.runner.model.config.num_hidden_layers
-        return pick_layers(self.settings.layers, range(count))
+        def ids_in_common(number: int) -> int:
+            return sum(key.id in ids for key in _keys_of_source(self.files, manifest, number))
 
-    def check_without_weights(self, file: DataFile) -> None:
-        """Refuse all that can be refused before the weights are fetched."""
-        self.layers()
-        runner = self.builder.runner
-        check_width(self.settings, runner.model.config.hidden_size)
-        runner.check_model(pick("site", self.settings.sites, SITES))
-        self._render(file)
+        alike = [number for number in numbers if manifest.sources[number].conversations == file.conversations_digest]
+        return max(alike, key=ids_in_common, default=None)
 
-    def _create(self, file: DataFile) -> Manifest:
+    def _complete(self, manifest: Manifest, number: int | None) -> bool:
+        """Write whatever is missing or damaged, and say whether the store was whole already.
+
+        `number` is that of the source that has the rows of `part`, if there is one.
+        """
+        missing = self.builder.find_missing(manifest)
+        was_whole = self.builder.is_whole(manifest, missing)
+        self.builder.complete(manifest, missing, {} if number is None else {number: lambda: self.new})
+        return was_whole
+
+    def _create(self) -> Manifest:
         from actcache.extraction.estimate import slow_store_warning
 
-        self.check_without_weights(file)
-        runner = self.builder.runner
-        if not self.workers.scheduler:  # whose workers have other disks and devices than this machine
-            tokens = runner.most_tokens(file)
-            warning = slow_store_warning(runner.model.config, self.settings, self.layers(), tokens, self.files)
+        tokens = self.new.most_tokens(self.settings.reply)
+        if not self.builder.workers.scheduler:  # whose workers have other disks and devices than this machine
+            config = self.builder.runner.model.config
+            warning = slow_store_warning(config, self.settings, self.builder.layers, tokens, self.files)
             if warning:
                 log.warning(warning)
-        return self.builder.create(self.contents(None), file, self.settings.part_tokens)
-
-    def _append(self, manifest: Manifest, file: DataFile) -> Manifest:
-        check_append(self.files, manifest, file, self.settings.append)
-        if any(source.rendering != RENDERING for source in manifest.sources):
-            check_rendering_to_append(self.files, manifest, file, self.builder.runner.model.renderer)
-        return self.builder.append(manifest, file, self.settings.part_tokens)
+        return self.builder.begin(None, self.new)
 
     def _drop_unfinished(self, manifest: Manifest) -> Manifest:
         if manifest.finished or not manifest.sources[0].finished:
             return manifest
         log.warning(f"Dropping the unfinished append of {manifest.sources[-1].name}.")
-        manifest = replace(manifest, sources=manifest.sources[:-1])
+        manifest = manifest.without_unfinished()
         manifest.write(self.files)
         remove_strays(self.files, manifest)
         return manifest
 
-    def _complete(self, manifest: Manifest, number: int, file: DataFile) -> bool:
-        """Write whatever is missing or damaged, and say whether the store was whole already."""
-        files = self.files
-        if self.settings.verify:
-            read_everything(files, manifest, self.workers)
-        missing = units_to_write(files, manifest)
-        if not any(labels_unit(manifest, each).name in missing for each in range(len(manifest.sources))):
-            manifest = settle_labels(files, manifest)
-        copies_agree = all(Manifest.read(files, key) == manifest for key in (ROOT, SPARE))
-        was_complete = manifest.finished and copies_agree and not missing
-        if not was_complete:
-            source = manifest.sources[number]
-            if not source.finished and source.rendering != RENDERING and f"rows-{number}" not in missing:
-                check_rendering_to_resume(files, manifest, number, self._render(file))
-            remove_strays(files, manifest)
-            with_tables = self.builder.write_tables(manifest, missing, number, file)
-            if {f"rows-{number}", labels_unit(manifest, number).name} & missing:
-                missing = units_to_write(files, with_tables)
-            self.builder.complete(with_tables, missing)
-            manifest = with_tables.with_finished(True)
-        remove_strays(files, manifest)
-        files.delete(FINDINGS)
-        return was_complete
+    def _append(self, manifest: Manifest) -> Store:
+        """Add the rows that the store lacks, and give the others the file's labels."""
+        file = self.file
+        if not self.settings.append:
+            last = manifest.sources[-1]
+            raise UserError(
+                f"{self.files.location} was made from other data: it has {last.name} with {last.rows} rows, and the "
+                f"{len(file.rows)} rows of {file.name} differ. Choose another --out, or pass --append to add those "
+                "that are new. For new labels on some of its rows, use actcache relabel."
+            )
+        stored = [_keys_of_source(self.files, manifest, number) for number in range(len(manifest.sources))]
+        found = self._find_rows(manifest, stored)
+        self.part = replace(file, rows=[row for row, place in zip(file.rows, found, strict=True) if place == NOT_FOUND])
+        number = self._find_source(manifest, [number for number, keys in enumerate(stored) if not keys])
+        if number is None and self.part.rows:
+            self._check_append(manifest, stored)
+            number = len(manifest.sources)
+            manifest = self.builder.begin(manifest, self.new)
+        if len(self.part.rows) < len(file.rows):
+            log.info(f"{len(self.part.rows):,} of the {len(file.rows):,} rows of {file.name} are new to the store.")
+        self._complete(manifest, number)
+        store = Store(self.files.location)
+        known = {place: row for place, row in zip(found.tolist(), file.rows, strict=True) if place != NOT_FOUND}
+        if known:
+            return self._take_labels(store, store.manifest, known)
+        report_opposite_labels(store.snapshot)
+        return store
 
+    def _find_rows(self, manifest: Manifest, stored: list[list[RowKey]]) -> np.ndarray:
+        """The store's row for each of the file's, or `NOT_FOUND`.
 
-def check_width(settings: ExtractSettings, hidden: int) -> None:
-    if settings.rank is not None and settings.rank > hidden:
-        raise UserError(f"--rank {settings.rank} is above the model's hidden size of {hidden}. Lower it, or drop it.")
-    if (settings.rank or hidden) * ENCODINGS[settings.encoding].bits % 8 == 0:
-        return
-    if settings.rank is not None:
-        raise UserError(f"{settings.encoding} packs two codes into a byte. Use an even --rank.")
-    raise UserError(f"{settings.encoding} cannot pack a hidden size of {hidden}. Use --encoding int8.")
+        A conversation is the same row if it has the same id too, or if the file has most of the rows that came with
+        it: then the file is a later version of that one, and may have numbered its rows anew.
+        """
+        given = self._given_keys(manifest)
+        given_keys = set(given)
+        conversations = {key.conversation for key in given}
+        candidates: dict[int, RowKey] = {}
+        for number, keys in enumerate(stored):
+            is_continued = 2 * sum(key.conversation in conversations for key in keys) > len(keys)
+            first_row = manifest.first_sources(number).total("rows")
+            candidates |= {row: key for row, key in enumerate(keys, first_row) if is_continued or key in given_keys}
+        # The last entry is the one that NOT_FOUND picks.
+        return np.array([*candidates, NOT_FOUND])[match_rows(list(candidates.values()), given)]
 
+    def _given_keys(self, manifest: Manifest) -> list[RowKey]:
+        """Rows that were upgraded from format 1 are known by their tokens alone."""
+        conversations = self.file.conversations
+        upgraded = [number for number, source in enumerate(manifest.sources) if source.conversations is None]
+        if upgraded:
+            stored = np.concatenate([RowTable.read(self.files, manifest, number)["fingerprint"] for number in upgraded])
+            fingerprints = [row.tokens.fingerprint for row in self.builder.render(self.file).rows]
+            conversations = np.where(np.isin(fingerprints, stored), fingerprints, conversations)
+        return row_keys(conversations, [row.id for row in self.file.rows])
 
-def refuse_changes(files: Files, manifest: Manifest, wanted: Contents) -> None:
-    changes = manifest.contents.changes(wanted)
-    if changes:
-        raise UserError(
-            f"{files.location} was made with other settings: {'; '.join(changes)}. "
-            "Use the same ones to resume it, or choose another --out."
+    def _check_append(self, manifest: Manifest, stored: list[list[RowKey]]) -> None:
+        location = self.files.location
+        if not manifest.finished:
+            raise UserError(
+                f"{location} has not finished {manifest.sources[-1].name}. Finish that before appending other data, "
+                "or give up an unfinished append with --drop-unfinished."
+            )
+        oldest = min(source.rendering for source in manifest.sources)
+        renderer = self.builder.runner.model.renderer
+        for row in self.part.rows if oldest != RENDERING else ():
+            if renderer.differs_from_version_1(row):
+                raise UserError(
+                    f"{location} was made with other settings: rendering (was {oldest}, now {RENDERING}), which "
+                    f"matters for the row '{row.id}' of {self.file.name}. Extract to another --out."
+                )
+        repeats = np.isin(self.part.conversations, [key.conversation for keys in stored for key in keys]).sum()
+        if repeats:
+            log.warning(f"{repeats:,} rows of {self.file.name} are in the store under other ids, and will be twice.")
+
+    def _replace_labels(self, store: Store, number: int) -> Store:
+        """Make the source's ids, labels and columns those of the file, which has the same conversations."""
+        file = self.file
+        source = store.manifest.sources[number]
+        places = np.arange(source.rows)
+        if not file.made(source):
+            given = file_keys(file)
+            places = match_rows(_keys_of_source(self.files, store.manifest, number), given)
+            if not np.array_equal(file.conversations, store.snapshot.tables[number]["conversation"]):
+                log.warning(f"{file.name} has its rows in another order than the store, which keeps its own.")
+        manifest = store.manifest.with_source(
+            number,
+            name=file.name,
+            last_given=file.digest,
+            options=dict(file.options),
+            label_column=file.label_column or source.label_column,
         )
+        rows = places + store.snapshot.first_rows[number]
+        return self._take_labels(store, manifest, dict(zip(rows.tolist(), file.rows, strict=True)))
+
+    def _take_labels(self, store: Store, manifest: Manifest, rows: Mapping[int, Row]) -> Store:
+        changed = annotations_of(store, rows)
+        old = store.snapshot.annotations
+        overruled = [new.id for row, new in changed.items() if old[row].corrected and new.label != old[row].label]
+        relabelled = save_changes(store.snapshot, manifest, changed)
+        if overruled:
+            log.warning(
+                f"{self.file.name} has changed, and its labels replace those that actcache relabel gave to "
+                f"{listed(overruled)}. To have the corrections back, run actcache relabel again."
+            )
+        return relabelled
+
+    def _note_corrections(self, store: Store, number: int) -> None:
+        corrected = sum(annotation.corrected for annotation in store.snapshot.label_tables[number].annotations)
+        if corrected:
+            log.info(
+                f"{corrected:,} rows keep what actcache relabel gave them. "
+                f"To go back to the labels of {self.file.name}, relabel with that file."
+            )
 
 
-def check_append(files: Files, manifest: Manifest, file: DataFile, append: bool) -> None:
-    last = manifest.sources[-1]
-    if not append:
-        raise UserError(
-            f"{files.location} was made from other data: it has {last.name} with {last.rows} rows, and the "
-            f"{len(file.rows)} rows of {file.name} differ. Choose another --out, or pass --append to add them. "
-            "For new labels on some of its rows, use actcache relabel."
-        )
-    if not manifest.finished:
-        raise UserError(
-            f"{files.location} has not finished {last.name}. Finish that before appending other data, "
-            "or give up an unfinished append with --drop-unfinished."
-        )
+def annotations_of(store: Store, rows: Mapping[int, Row]) -> dict[int, Annotation]:
+    """What these rows of the store become when they are given again. Corrections to unchanged values stay."""
+    annotations = {}
+    for number, row in rows.items():
+        exchange = store[number]
+        given = Annotation.of(row, marks_of(exchange, row))
+        annotations[number] = exchange.annotation.given_again(given, row.label_column)
+    return annotations
 
 
-def _other_rendering(files: Files, manifest: Manifest, rows: str) -> UserError:
-    oldest = min(source.rendering for source in manifest.sources)
-    return UserError(
-        f"{files.location} was made with other settings: rendering (was {oldest}, now {RENDERING}), which matters for "
-        f"{rows}. Extract to another --out, or go on with actcache {manifest.versions['actcache']}, which began it."
-    )
-
-
-def check_rendering_to_resume(files: Files, manifest: Manifest, number: int, rendered: Sequence[Tokens]) -> None:
-    def described(tokens: Tokens) -> tuple[bytes, bytes]:
-        return tokens.ids.tobytes(), tokens.roles[tokens.opening :].tobytes()
-
-    table = RowTable.read(files, manifest, number)
-    stored = {described(table.tokens(row)) for row in range(len(table))}
-    differing = sum(described(tokens) not in stored for tokens in rendered)
-    if differing:
-        raise _other_rendering(files, manifest, f"{differing:,} of its rows")
-
-
-def check_rendering_to_append(files: Files, manifest: Manifest, file: DataFile, renderer: "Renderer") -> None:
-    for row in file.rows:
-        if renderer.differs_from_version_1(row):
-            raise _other_rendering(files, manifest, f"the row '{row.id}' of {file.name}")
-
-
-def note_corrections(store: Store, number: int, file: DataFile) -> None:
-    """A file that has not changed must not undo the corrections that were made since."""
-    if store.manifest.sources[number].labels is None:
-        return
-    corrected = sum(annotation.corrected for annotation in store.snapshot.label_tables[number].annotations)
-    if corrected:
-        log.info(
-            f"{corrected:,} rows keep what actcache relabel gave them. "
-            f"To go back to the labels of {file.name}, relabel with that file."
-        )
+def _keys_of_source(files: Files, manifest: Manifest, number: int) -> list[RowKey]:
+    """None are known until it is finished, or while its tables are lost."""
+    if not manifest.sources[number].finished:
+        return []
+    try:
+        ids = [annotation.id for annotation in LabelTable.read(files, manifest, number).annotations]
+        return row_keys(RowTable.read(files, manifest, number)["conversation"], ids)
+    except DamagedStoreError:
+        return []

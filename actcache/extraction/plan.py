@@ -9,7 +9,9 @@ from typing import Any, Unpack
 import torch
 
 from actcache.data.options import DataOptions
+from actcache.data.reading import Data
 from actcache.encodings import ENCODINGS
+from actcache.extraction.builder import Builder
 from actcache.extraction.config import ExtractOptions, ExtractSettings
 from actcache.extraction.estimate import (
     EPOCHS,
@@ -21,7 +23,7 @@ from actcache.extraction.estimate import (
     forward_rate,
     measure_machine,
 )
-from actcache.extraction.extract import Extraction, read_file
+from actcache.extraction.extract import read_file
 from actcache.model.loading import model_bytes
 from actcache.settings import SITES, layers_text, pick
 from actcache.storage.files import Files
@@ -77,10 +79,12 @@ class Plan:
 
 
 def plan(
-    data: Any,
+    data: Data,
     model: str | os.PathLike,
     out: str | os.PathLike = ".",
     *,
+    contexts: Data | None = None,
+    context_tokens: int | None = None,
     data_options: DataOptions | None = None,
     **settings: Unpack[ExtractOptions],
 ) -> Plan:
@@ -90,29 +94,26 @@ def plan(
     """
     chosen = settings_from(ExtractSettings, settings)
     files = open_files(out)
-    file = read_file(data, data_options or DataOptions())
-    extraction = Extraction(files, model, chosen, Workers())
-    extraction.check_without_weights(file)
+    builder = Builder(files, model, chosen, Workers())
+    new = builder.render(read_file(data, data_options or DataOptions(), contexts, context_tokens, builder))
 
-    runner = extraction.builder.runner
-    config = runner.model.config
-    exchanges = runner.render(file)
-    lengths = [tokens.length for tokens in exchanges]
+    config = builder.runner.model.config
+    lengths = [row.tokens.length for row in new.rows]
     sites = pick("site", chosen.sites, SITES)
-    layers = extraction.layers()
-    workload = Workload.of(config, runner.most_tokens(file), len(sites), layers)
+    layers = builder.layers
+    workload = Workload.of(config, new.most_tokens(chosen.reply), len(sites), layers)
     return Plan(
-        rows=len(file.rows),
+        rows=len(new.rows),
         tokens=sum(lengths),
         reply_tokens=workload.tokens - sum(lengths),
         longest=max(lengths),
-        truncated=sum(tokens.truncated for tokens in exchanges),
+        truncated=sum(row.tokens.truncated for row in new.rows),
         sites=sites,
         layers=layers,
         hidden=config.hidden_size,
         disk_bytes={name: workload.disk_bytes(name, chosen.rank) for name in ENCODINGS},
         memory_bytes={name: workload.memory_bytes(name, chosen.rank) for name in ENCODINGS},
-        model_bytes=model_bytes(extraction.spec, config),
+        model_bytes=model_bytes(builder.spec, config),
         free_disk=files.free_bytes(),
         free_ram=free_host_memory(),
         free_gpu=_free_gpu_bytes(chosen.device),

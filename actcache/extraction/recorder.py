@@ -1,7 +1,7 @@
 """The model's side of an extraction. It runs in this process or on a worker. Shapes: T tokens, H hidden."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from actcache.encodings import ENCODINGS, Encoder, Frame, deviation_of, signs_of
 from actcache.errors import UserError
-from actcache.model.checkpoint import load_checkpoint
+from actcache.model.checkpoint import Checkpoint, load_checkpoint
 from actcache.model.forward import Backbone, Forward
 from actcache.model.identity import identify
 from actcache.model.loading import load_model, weight_signature, without_adapter
@@ -25,7 +25,6 @@ from actcache.storage import markers
 from actcache.storage.chunks import load_frame
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import Contents, Manifest
-from actcache.storage.table import RowTable
 from actcache.storage.writer import Encoded, Part, PartWriter
 from actcache.workers import on_release
 
@@ -59,10 +58,8 @@ class _Moments:
         return deviation_of(variance_H, self.count)
 
 
-def measure_frames(
-    backbone: Backbone, sample: Sequence[Tokens], contents: Contents, batch_tokens: int | None
-) -> dict[str, Frame]:
-    forward = Forward(backbone, contents.sites, contents.layers, lambda _site, _layer, acts: (acts,), batch_tokens)
+def measure_frames(backbone: Backbone, sample: Sequence[Tokens], contents: Contents) -> dict[str, Frame]:
+    forward = Forward(backbone, contents.sites, contents.layers, lambda _, __, acts: (acts,), FIXED_BATCH_TOKENS)
     moments: dict[str, list[_Moments]] = {}
     for tokens, pieces in zip(sample, forward.run(sample), strict=True):
         acts_SLTH = torch.cat([piece[0] for piece in pieces], 2)
@@ -86,31 +83,16 @@ def measure_frames(
     return frames
 
 
-def format_1_sample(table: RowTable, seed: int) -> list[Tokens]:
-    """The starts of the rows on which format 1 measured its frame, to mend that frame with the same values."""
-    wanted = np.clip(table["length"].sum() * (1 / 48), 1024, 16384)
-    sample = []
-    for row in np.random.default_rng([seed, 1]).permutation(len(table)):
-        tokens = table.tokens(row)
-        first = max(tokens.opening, int(table["shared"][row]))
-        stop = first + 192
-        sample.append(Tokens(ids=tokens.ids[:stop], roles=tokens.roles[:stop], opening=first))
-        wanted -= sample[-1].length
-        if wanted <= 0:
-            break
-    return sorted(sample, key=lambda tokens: -tokens.length)
-
-
-class Calibration(NamedTuple):
+class ModelStatistics(NamedTuple):
     """What a store records of its model, besides the activations."""
 
     frames: dict[str, Frame]
-    reference: Reference | None = None
+    reference: Reference
     signature: str = ""
     sampling: Sampling | None = None
 
 
-class Reply(NamedTuple):
+class WrittenReply(NamedTuple):
     ids: list[int]
     cut: bool  # it reached its limit without ending
 
@@ -120,6 +102,7 @@ class _Loaded:
     """This process's one model, and what is worth keeping between tasks."""
 
     backbone: Backbone
+    checkpoint: Checkpoint
     frames: dict[tuple, dict[str, Frame]] = field(default_factory=dict)
     forwards: dict[tuple, Forward] = field(default_factory=dict)  # for the sake of their shared prefixes
 
@@ -164,12 +147,13 @@ class Recorder:
             if changes:
                 raise UserError(f"A worker sees other model files: {'; '.join(changes)}. Give all the same copy.")
             model = load_model(spec)
-            model.generation_config = load_checkpoint(spec).generation_config
-            _loaded[key] = _Loaded(Backbone(model))
+            checkpoint = load_checkpoint(spec)
+            model.generation_config = checkpoint.generation_config
+            _loaded[key] = _Loaded(Backbone(model), checkpoint)
         return _loaded[key]
 
     @_explaining_memory()
-    def calibrate(self, reference_ids: np.ndarray, fixed_text: Sequence[Tokens]) -> Calibration:
+    def measure(self, reference_ids: np.ndarray, fixed_text: Sequence[Tokens]) -> ModelStatistics:
         """Any adapter is switched off, so that stores with and without one share their frame."""
         loaded = self._load()
         model = loaded.backbone.model
@@ -177,26 +161,22 @@ class Recorder:
         key = (contents.model.template, contents.sites, contents.layers, contents.rank)
         with without_adapter(model):
             if key not in loaded.frames:
-                loaded.frames[key] = measure_frames(loaded.backbone, fixed_text, contents, FIXED_BATCH_TOKENS)
+                loaded.frames[key] = measure_frames(loaded.backbone, fixed_text, contents)
             reference = reference_of(model, reference_ids, contents.sites, contents.layers)
-        return Calibration(
+        return ModelStatistics(
             frames=loaded.frames[key],
             reference=reference,
             signature=weight_signature(model),
             sampling=sampling_used(contents.reply, model.generation_config) if contents.reply else None,
         )
 
-    @_explaining_memory()
-    def calibrate_format_1(self, sample: Sequence[Tokens]) -> Calibration:
-        backbone = self._load().backbone
-        frames = measure_frames(backbone, sample, self.contents, self.batch_tokens)
-        return Calibration(frames=frames, signature=weight_signature(backbone.model))
-
-    def reply(self, sampling: Sampling, prompts: Sequence[np.ndarray], seed: int) -> list[Reply]:
-        model = self._load().backbone.model
-        end_ids = np.atleast_1d(model.generation_config.eos_token_id).tolist()
-        replies = [ids.tolist() for ids in write_replies(model, prompts, sampling, seed)]
-        return [Reply(ids=ids, cut=ids[-1] not in end_ids) for ids in replies]
+    def reply(self, sampling: Sampling, prompts: Mapping[str, np.ndarray]) -> Iterator[tuple[str, WrittenReply]]:
+        """Each reply with its prompt's key, as they end."""
+        loaded = self._load()
+        model = loaded.backbone.model
+        keys = list(prompts)
+        for number, ids in enumerate(write_replies(model, list(prompts.values()), sampling, self.contents.seed)):
+            yield keys[number], WrittenReply(ids=ids.tolist(), cut=not loaded.checkpoint.has_ended(ids.tolist()))
 
     def forward(self, location: str, manifest: Manifest) -> Forward:
         """The pass that gives codes and scales."""

@@ -52,4 +52,4 @@ from .sites import (
     thread_hook as thread_hook,
     thread_pre_hook as thread_pre_hook,
 )
-from .tokens import Tokens as Tokens
+from .tokens import Tokens as Tokens, prompt_length as prompt_length

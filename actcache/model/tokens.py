@@ -69,3 +69,9 @@ class Tokens(NamedTuple):
             messages=None if self.messages is None else extended(self.messages, NO_MESSAGE),
             offsets=None if self.offsets is None else extended(self.offsets, 0),
         )
+
+
+def prompt_length(roles: np.ndarray) -> int:
+    """The prompt is an exchange's tokens up to the last that is not an assistant's."""
+    others = np.flatnonzero(roles != ASSISTANT)
+    return int(others[-1]) + 1 if len(others) else 0

@@ -5,8 +5,7 @@ thread, and lets each file be synced and checked against its marker.
 """
 
 import json
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import google_crc32c
@@ -82,14 +81,18 @@ def dump_array(path: str, array: np.ndarray, *dimensions: str) -> dict[str, byte
     return files
 
 
-def load_array(path: str, read: Read) -> np.ndarray:
+def load_chunks(path: str, read: Read) -> Iterator[np.ndarray]:
+    """An array that `dump_array` wrote, piece by piece along its first axis."""
     described = json.loads(read(f"{path}/zarr.json"))
     length = described["shape"][0]
     chunk_shape = described["chunk_grid"]["configuration"]["chunk_shape"]
-    chunks = np.empty((math.ceil(length / chunk_shape[0]), *chunk_shape), described["data_type"])
-    for number, chunk in enumerate(chunks):
-        decompress(read(_small_chunk_key(path, number, chunk.ndim)), chunk)
-    return chunks.reshape(-1, *chunk_shape[1:])[:length]
+    for number, start in enumerate(range(0, length, chunk_shape[0])):
+        chunk = np.empty(chunk_shape, described["data_type"])
+        yield decompress(read(_small_chunk_key(path, number, chunk.ndim)), chunk)[: length - start]
+
+
+def load_array(path: str, read: Read) -> np.ndarray:
+    return np.concatenate(list(load_chunks(path, read)))
 
 
 def dump_text(path: str, text: str) -> dict[str, bytes]:

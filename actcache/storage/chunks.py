@@ -36,19 +36,12 @@ def chunk_tokens_for(features: int) -> int:
     return int(np.clip(fitting, 256, 4096))
 
 
-def codes_keys(manifest: Manifest, site: str, chunk: int) -> list[str]:
-    files = 1 if manifest.is_sharded else len(manifest.contents.layers)
-    return [codes_key(site, chunk, index) for index in range(files)]
-
-
-def codes_files(manifest: Manifest, site: str, chunk: int, layers: list[bytes]) -> dict[str, list[bytes]]:
-    """The files for a chunk's compressed layers, each as the pieces that make it up."""
-    if not manifest.is_sharded:
-        return {codes_key(site, chunk, index): [layer] for index, layer in enumerate(layers)}
+def shard_pieces(layers: list[bytes]) -> list[bytes]:
+    """The pieces of the file that holds a chunk's compressed layers."""
     sizes = np.array([len(layer) for layer in layers])
     starts = np.cumsum(sizes) - sizes
     index = np.stack([starts, sizes], axis=1).astype("<u8").tobytes()
-    return {codes_key(site, chunk): [*layers, with_checksum(index)]}
+    return [*layers, with_checksum(index)]
 
 
 def dump_layout(manifest: Manifest) -> dict[str, bytes]:
@@ -59,7 +52,7 @@ def dump_layout(manifest: Manifest) -> dict[str, bytes]:
     codes = metadata(
         shape=(tokens, layers, manifest.width),
         chunks=(step, 1, manifest.width),
-        shards=(step, layers, manifest.width) if manifest.is_sharded else None,
+        shards=(step, layers, manifest.width),
         dtype="uint16" if manifest.bits == 16 else "int8",
         dimensions=("token", "layer", "code"),
     )

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from actcache.data.row import Row, conversation_digest, digest_of
+from actcache.model.record import RENDERING
 from actcache.storage.labels import has_marks
 from actcache.storage.manifest import Source
 from actcache.support.seals import digest
@@ -48,6 +49,21 @@ class DataFile:
     @cached_property
     def _format_1_digest(self) -> str:
         return digest_of(self.rows)
+
+    def source(self, part_tokens: int | None, text_forms: int) -> Source:
+        """Its source as it begins, with no table yet."""
+        return Source(
+            name=self.name,
+            digest=self.digest,
+            rows=len(self.rows),
+            part_tokens=part_tokens,
+            options=dict(self.options),
+            rendering=RENDERING,
+            text_forms=text_forms,
+            conversations=self.conversations_digest,
+            labels="",
+            label_column=self.label_column,
+        )
 
     def made(self, source: Source) -> bool:
         """Whether this is the very file that the source was first extracted from."""

@@ -41,6 +41,10 @@ def _neighbours(ranges: Sequence[ByteRange]) -> list[list[ByteRange]]:
 class Files(ABC):
     location: str
 
+    @property
+    def name(self) -> str:
+        return self.location.rpartition("/")[2].removesuffix(".zarr")
+
     @abstractmethod
     def read(self, key: str) -> bytes | None:
         """The file's bytes, or None if it is not there."""
@@ -71,6 +75,11 @@ class Files(ABC):
 
     @abstractmethod
     def delete(self, key: str) -> None: ...
+
+    def move(self, key: str, new_key: str) -> None:
+        """Rename a file, in place of any that has the new name."""
+        self.write(new_key, self.read(key) or b"")
+        self.delete(key)
 
     @abstractmethod
     def entries(self) -> Iterator[tuple[str, Entry]]:
@@ -122,6 +131,11 @@ class Folder(Files):
         with suppress(OSError):  # the first folder that still holds something ends this
             for folder in Path(key).parents[:-1]:
                 (self.root / folder).rmdir()
+
+    def move(self, key: str, new_key: str) -> None:
+        (self.root / new_key).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / key).replace(self.root / new_key)
+        self.delete(key)  # for the sake of its folders
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
         if self.root.is_file():

@@ -12,7 +12,7 @@ from typing import Any
 from actcache.storage.files import Entry, Files
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import ROOT, SPARE, Manifest
-from actcache.storage.markers import Unit, index_units, part_units
+from actcache.storage.markers import Unit, index_units, part_units, table_units
 from actcache.support.atomic import PARTIAL
 from actcache.support.seals import parse
 from actcache.support.terminal import progress
@@ -27,7 +27,7 @@ _PART = re.compile(r"parts/part-(?P<part>\d+)\.json")
 _SOURCE_MARKER = re.compile(r"parts/(?:rows|labels)-(?P<source>\d+)\.json")
 _SOURCE_ARRAY = re.compile(r"rows/(?P<source>\d+)/(?:\w+/)?(?:zarr\.json|c(?:\.\d+)+)")
 _STAGED = re.compile(r"parts/staged-(?P<source>\d+)(?:\.json|/\w+/(?:zarr\.json|c\.\d+))")
-_REPLIES = re.compile(r"parts/replies-[0-9a-f]+\.json")
+REPLIES = re.compile(r"parts/replies-[0-9a-f]+\.json")
 
 
 def info(location: str | os.PathLike) -> dict[str, Any]:
@@ -103,6 +103,12 @@ def units_to_write(files: Files, manifest: Manifest) -> set[str]:
     return {*read_whole, *judged_by_listing}
 
 
+def lost_tables(manifest: Manifest, missing: set[str]) -> list[int]:
+    """The numbers of the sources whose tokens or labels are among the missing units."""
+    numbers = range(len(manifest.sources))
+    return [number for number in numbers if any(unit.name in missing for unit in table_units(manifest, number))]
+
+
 def remove_strays(files: Files, manifest: Manifest) -> None:
     """Delete the files that this code wrote and the manifest has no use for, such as those of a dropped append."""
     for key, _ in list(files.entries()):
@@ -114,11 +120,11 @@ def _is_stray(key: str, manifest: Manifest) -> bool:
     sources = manifest.sources
     if key.endswith(PARTIAL):
         return True
-    if _REPLIES.fullmatch(key):
+    if REPLIES.fullmatch(key):
         return manifest.finished
     chunk = _CHUNK.fullmatch(key)
     if chunk:
-        is_of_format_1 = manifest.is_sharded and int(chunk["layer"]) > 0
+        is_of_format_1 = int(chunk["layer"]) > 0
         return is_of_format_1 or int(chunk["chunk"]) >= manifest.total("chunks")
     part = _PART.fullmatch(key)
     if part:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actcache.data.row import Message, Row
-from actcache.errors import DamagedStoreError
 from actcache.storage import markers
 from actcache.storage.arrays import chunk_key, dump_array, dump_text, load_array, load_text
 from actcache.storage.files import Files
@@ -259,8 +257,6 @@ def settle_labels(files: Files, manifest: Manifest) -> Manifest:
         table = LabelTable.read(files, manifest, number)
         leftovers = [markers.labels_unit(manifest, number).key, *table.dump(manifest, number)]
         manifest = manifest.with_source(number, staged=False)
-        if source.conversations is None:
-            _disown(files, manifest, number)
         table.write(files, manifest, number)
         _delete_surplus(files, table, number)
         manifest.write(files)
@@ -276,10 +272,3 @@ def _delete_surplus(files: Files, table: LabelTable, number: int) -> None:
         if files.read(key) is None:
             return
         files.delete(key)
-
-
-def _disown(files: Files, manifest: Manifest, number: int) -> None:
-    """Format 1 keeps the labels in the unit of the rows."""
-    unit = markers.rows_unit(manifest, number)
-    with suppress(DamagedStoreError):  # mending that unit leaves them out too
-        unit.forget(files, _own_keys(unit.marker(files), f"rows/{number}/"))

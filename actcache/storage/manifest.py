@@ -7,7 +7,8 @@ from typing import Any
 from actcache.errors import DamagedStoreError, UserError
 from actcache.model.record import ModelIdentity, Sampling, same_adapter, same_model
 from actcache.settings import layers_text
-from actcache.storage.files import Files
+from actcache.storage.files import LOCK, Files
+from actcache.support.atomic import PARTIAL
 from actcache.support.seals import digest, parse, seal, unseal
 
 FORMAT_VERSION = 2
@@ -124,8 +125,8 @@ class Source:
     chunks: int = 0
     rendering: int = 1  # the version of the code that turned its rows into tokens
     text_forms: int | None = None  # rows that were rewritten to suit the chat template
-    conversations: str | None = None  # digest of what the model reads, in any order; None in a table of format 1
-    unlabelled_table: str | None = None  # format 1's `table` covers the labels, so relabelling adds one that does not
+    conversations: str | None = None  # digest of what the model reads, in any order; format 1 did not keep this
+    unlabelled_table: str | None = None  # set where release 0.2 relabelled a table of format 1
 
     # Of its labels and columns.
     positives: int = 0
@@ -134,6 +135,10 @@ class Source:
     label_column: str | None = None
     staged: bool = False  # they are in a temporary place, while those in the usual one are replaced
     last_given: str | None = None  # digest of the file that `extract` last took them from, if not the first
+
+    @property
+    def has_table_of_format_1(self) -> bool:
+        return self.labels is None or self.unlabelled_table is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +151,7 @@ class Manifest:
     statistics: str = ""  # digest of the frames
     sources: tuple[Source, ...] = ()
     signature: str = ""  # of the weights as loaded
-    layout: int = 1  # the format of the frames and chunks, which relabelling and appending leave as it is
+    layout: int = 1  # the format of the frames and chunks
     sampling: Sampling | None = None  # `contents.reply`, with the model's defaults filled in
 
     @property
@@ -155,9 +160,8 @@ class Manifest:
 
     @property
     def format_version(self) -> int:
-        if self.layout == 1 and all(source.labels is None for source in self.sources):
-            return 1
-        return FORMAT_VERSION
+        """Release 0.2 left stores with tables of format 1 and chunks of format 2. They count as format 1."""
+        return 1 if any(source.has_table_of_format_1 for source in self.sources) else FORMAT_VERSION
 
     @property
     def is_sharded(self) -> bool:
@@ -185,11 +189,15 @@ class Manifest:
     def with_finished(self, finished: bool) -> "Manifest":
         return replace(self, sources=tuple(replace(source, finished=finished) for source in self.sources))
 
+    def first_sources(self, count: int) -> "Manifest":
+        return replace(self, sources=self.sources[:count])
+
+    def without_unfinished(self) -> "Manifest":
+        """The store as it was before an append that has not finished."""
+        return self.first_sources(sum(source.finished for source in self.sources))
+
     def write(self, files: Files) -> None:
-        fields = asdict(self)
-        if self.format_version == 1:
-            fields = _in_format_1(fields)
-        attributes = {"actcache": seal({"format_version": self.format_version, **fields})}
+        attributes = {"actcache": seal({"format_version": FORMAT_VERSION, **asdict(self)})}
         data = json.dumps(_GROUP | {"attributes": attributes}, indent=1).encode()
         for key in (SPARE, ROOT):
             files.write(key, data)
@@ -219,6 +227,16 @@ class Manifest:
         return Manifest(**fields)
 
     @staticmethod
+    def find(files: Files) -> "Manifest | None":
+        """The manifest or its spare, or None for an empty place. Anything else there is not ours to touch."""
+        manifest = Manifest.read(files) or Manifest.read(files, SPARE)
+        if manifest is None and any(key != LOCK and not key.endswith(PARTIAL) for key, _ in files.entries()):
+            raise UserError(
+                f"{files.location} holds other files and is not an actcache store. Choose a new or empty --out."
+            )
+        return manifest
+
+    @staticmethod
     def require(files: Files) -> "Manifest":
         manifest = Manifest.read(files)
         if manifest is not None:
@@ -232,29 +250,28 @@ class Manifest:
     def require_finished(self, files: Files) -> None:
         if self.finished:
             return
-        if self.is_being_upgraded:
-            remedy = "Run actcache upgrade on it again"
+        if self._waits_for_upgrade:
+            remedy = "Run actcache upgrade on it"
         else:
             remedy = f"Run the same actcache extract command on {self.sources[-1].name} again"
         raise UserError(f"The store {files.location} is unfinished. {remedy} to finish it.")
 
+    def require_writable(self, files: Files) -> None:
+        if self._waits_for_upgrade:
+            raise UserError(
+                f"{files.location} is a store of format 1, which is read-only. Run actcache upgrade on it, and then "
+                "this command again."
+            )
+
     @property
     def is_being_upgraded(self) -> bool:
+        """Only an upgrade writes a first source that lacks its conversations."""
         first = self.sources[0]
-        return self.is_sharded and first.conversations is None and not first.finished
+        return self.format_version > 1 and first.conversations is None and not first.finished
 
-
-def _in_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Only the fields that format 1 has, so that a store which is still of that format is a valid one."""
-
-    def only(record: dict[str, Any], names: str) -> dict[str, Any]:
-        return {name: record[name] for name in names.split()}
-
-    contents = only(fields["contents"], "model sites layers encoding dtype max_tokens too_long seed")
-    contents["model"] = only(contents["model"], "name revision weights template adapter_name adapter")
-    source_names = "name digest table rows tokens positives negatives truncated part_tokens parts chunks finished"
-    kept = only(fields, "contents hidden bits chunk_tokens signature statistics sources versions")
-    return kept | {"contents": contents, "sources": [only(source, source_names) for source in fields["sources"]]}
+    @property
+    def _waits_for_upgrade(self) -> bool:
+        return self.format_version == 1 or self.is_being_upgraded
 
 
 def damaged(files: Files, key: str, fault: str) -> DamagedStoreError:

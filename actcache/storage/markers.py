@@ -5,7 +5,7 @@ several pieces, which can be read and checked alone. Any other file is one piece
 """
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -78,10 +78,6 @@ class Unit:
             files.write(key, data)
         self.commit(files, {key: receipt(data) for key, data in contents.items()})
 
-    def forget(self, files: Files, keys: Collection[str]) -> None:
-        """Take files off the marker, so that another unit can own them."""
-        self.commit(files, {key: kept for key, kept in self.marker(files).items() if key not in keys})
-
     def marker(self, files: Files) -> Marker:
         content = unseal(parse(files.read(self.key)))
         if content is None or content.get("token") != self.token:
@@ -132,6 +128,11 @@ def labels_unit(manifest: Manifest, number: int) -> Unit:
     return Unit(name, digest("labels", number, source.labels))
 
 
+def table_units(manifest: Manifest, number: int) -> list[Unit]:
+    """The units that only a source's own rows can give. Format 1 has one for both tables."""
+    return list(dict.fromkeys([rows_unit(manifest, number), labels_unit(manifest, number)]))
+
+
 def part_units(manifest: Manifest) -> list[Unit]:
     units: list[Unit] = []
     for source in manifest.sources:
@@ -144,8 +145,6 @@ def part_units(manifest: Manifest) -> list[Unit]:
 def index_units(manifest: Manifest) -> list[Unit]:
     """Every unit but the parts."""
     units = [layout_unit(manifest), statistics_unit(manifest)]
-    for number, source in enumerate(manifest.sources):
-        units.append(rows_unit(manifest, number))
-        if source.labels is not None:
-            units.append(labels_unit(manifest, number))
+    for number in range(len(manifest.sources)):
+        units += table_units(manifest, number)
     return units

@@ -26,9 +26,7 @@ from actcache.storage.labels import (
     PLAIN_LABEL,
     UNLABELLED,
     Annotation,
-    LabelTable,
     has_marks,
-    replace_labels,
     settle_labels,
 )
 from actcache.storage.locations import open_files
@@ -74,7 +72,7 @@ def relabel(
 
 
 def _relabel_store(files: Files, guard: Path | None, data: Data, options: DataOptions, clear_blanks: bool) -> Store:
-    Manifest.require(files)  # before the lock leaves a file there
+    Manifest.require(files).require_writable(files)  # before the lock leaves a file there
     with files.lock():
         settle_labels(files, Manifest.require(files))
         store = Store(files.location)
@@ -145,15 +143,7 @@ def save_changes(snapshot: Snapshot, manifest: Manifest, changed: Mapping[int, A
     """Give these rows of the store new annotations, in the same step as any changes that `manifest` has."""
     old = snapshot.annotations
     changed = {row: new for row, new in changed.items() if new != old[row]}
-    tables = {}
-    for number, source in enumerate(manifest.sources):
-        rows = range(snapshot.first_rows[number], snapshot.first_rows[number + 1])
-        if source != snapshot.manifest.sources[number] or any(row in changed for row in rows):
-            tables[number] = LabelTable.build([changed.get(row, old[row]) for row in rows])
-            if source.conversations is None:
-                manifest = manifest.with_source(number, unlabelled_table=snapshot.tables[number].digest())
-    if tables:
-        replace_labels(snapshot.files, manifest, tables)
+    snapshot.write_annotations(manifest, changed)
     _describe(old, changed)
     store = Store(snapshot.files.location)
     report_opposite_labels(store.snapshot)

@@ -1,6 +1,7 @@
 """A whole store as it was when it was opened. Every view of the store reads through one of these."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -13,7 +14,7 @@ from actcache.storage import markers
 from actcache.storage.arrays import Read, load_text
 from actcache.storage.chunks import PackedChunk, load_frame, load_reference
 from actcache.storage.files import Files
-from actcache.storage.labels import Annotation, LabelTable
+from actcache.storage.labels import Annotation, LabelTable, replace_labels
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import Manifest
 from actcache.storage.table import FLAGS, RowTable
@@ -34,6 +35,13 @@ class Snapshot:
         self._marker = lru_cache(maxsize=4096)(lambda part: part_units[part].marker(files))
         self._frames: dict[str, Frame] = {}
 
+    @staticmethod
+    def open(location: str | os.PathLike) -> "Snapshot":
+        files = open_files(location)
+        manifest = Manifest.require(files)
+        manifest.require_finished(files)
+        return Snapshot(files, manifest)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker gets these labels, even if the store has been relabelled since."""
         label_files = [table.files for table in self.label_tables]
@@ -45,6 +53,8 @@ class Snapshot:
             return np.repeat(np.arange(len(self.tables)), np.diff(self.first_rows))
         if name == "label":
             return np.concatenate([table.labels for table in self.label_tables])
+        if name == "own_reply":
+            return np.concatenate([table.has_own_reply() for table in self.tables])
         values = np.concatenate([table[name] for table in self.tables])
         return values.astype(bool) if name in FLAGS else values
 
@@ -55,6 +65,15 @@ class Snapshot:
     @property
     def ids(self) -> list[str]:
         return [annotation.id for annotation in self.annotations]
+
+    def write_annotations(self, manifest: Manifest, changed: Mapping[int, Annotation]) -> Manifest:
+        """Replace the labels of every source that has one of these rows, or that `manifest` describes otherwise."""
+        tables = {}
+        for number, source in enumerate(self.manifest.sources):
+            rows = range(self.first_rows[number], self.first_rows[number + 1])
+            if source != manifest.sources[number] or any(row in changed for row in rows):
+                tables[number] = LabelTable.build([changed.get(row, self.annotations[row]) for row in rows])
+        return replace_labels(self.files, manifest, tables) if tables else manifest
 
     @cached_property
     def _read_statistics(self) -> Read:

@@ -6,7 +6,7 @@ import copy
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -24,9 +24,7 @@ from actcache.model.reference import Reference
 from actcache.settings import ROLES, Layers, Names, check_choice, pick, pick_layers
 from actcache.storage.chunks import PackedChunk
 from actcache.storage.data_file import DataFile
-from actcache.storage.labels import PLAIN_LABEL, Annotation, cell_text
-from actcache.storage.locations import open_files
-from actcache.storage.manifest import Manifest
+from actcache.storage.labels import PLAIN_LABEL, UNLABELLED, Annotation, cell_text
 from actcache.storage.pooling import POOLS, pool_tokens
 from actcache.storage.snapshot import Snapshot
 from actcache.storage.table import ROW_ARRAYS, RowTable
@@ -100,6 +98,12 @@ class Exchange:
         """The `conversation_number` of the row that it was made from, which format 1 did not keep."""
         return int(self.table["conversation"][self.row]) if self.table_has_offsets else None
 
+    @property
+    def reply_text(self) -> str | None:
+        """The reply that the model wrote, with no control tokens, or None if it wrote none."""
+        written = int(self.table["written"][self.row])
+        return self.store.tokenizer.decode(self.token_ids[-written:]) if written else None
+
     def token_labels(self, category: str | None = None) -> np.ndarray | None:
         """For each token 1, 0 or -1 for unknown, as int8; or None if nothing is known of any.
 
@@ -139,19 +143,14 @@ class Store:
     hidden: int  # the model's width
     rank: int | None  # the directions kept of each layer, or None at full width
 
-    def __init__(self, location: str | os.PathLike) -> None:
-        files = open_files(location)
-        manifest = Manifest.require(files)
-        manifest.require_finished(files)
-        self._set_up(Snapshot(files, manifest))
-
-    def _set_up(self, snapshot: Snapshot) -> None:
+    def __init__(self, location: str | os.PathLike | Snapshot) -> None:
+        snapshot = location if isinstance(location, Snapshot) else Snapshot.open(location)
         manifest = snapshot.manifest
         contents = manifest.contents
         self.snapshot = snapshot
         self.files = snapshot.files
         self.manifest = manifest
-        self.name = self.files.location.rpartition("/")[2].removesuffix(".zarr")
+        self.name = self.files.name
         self.rows = np.arange(manifest.total("rows"))  # this selection's rows of the whole store
 
         self.model = contents.model
@@ -167,26 +166,30 @@ class Store:
         self.reply_tokens = manifest.sampling.max_tokens if manifest.sampling else None
         self.frame_digest = manifest.statistics
         self.frame_depends_on_rows = manifest.frame_depends_on_rows
-        self.has_labels = manifest.total("positives") + manifest.total("negatives") > 0  # in the whole store
         self.label_column = next((source.label_column for source in manifest.sources if source.label_column), None)
+        self._dataset: np.ndarray | None = None  # in a cache, the rows that stand for the whole store
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"snapshot": self.snapshot, "rows": self.rows, "name": self.name}
+        return {name: getattr(self, name) for name in ("snapshot", "rows", "name", "sites", "label_column", "_dataset")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._set_up(state["snapshot"])
-        self.rows = state["rows"]
-        self.name = state["name"]
+        vars(self).update(vars(Store(state["snapshot"])) | state)
 
     @property
     def activations_digest(self) -> str:
         """Changes with the values or the selection, and not with the labels or the store's place."""
+        if self._dataset is not None:
+            rows = [self.array(name).tolist() for name in ("conversation", "fingerprint")]
+            return digest(self.manifest.contents.digest, self.frame_digest, rows)
         tables = [source.table for source in self.manifest.sources]
         return digest(self.manifest.contents.digest, self.frame_digest, tables, self.rows.tolist())
 
     @property
     def digest(self) -> str:
         """Changes with the labels and columns too."""
+        if self._dataset is not None:
+            rows = [[row.id, row.label, row.columns, row.marks and asdict(row.marks)] for row in self._annotations()]
+            return digest(self.activations_digest, self.label_column, rows)
         sources = [(source.labels or source.digest, source.table) for source in self.manifest.sources]
         return digest(self.manifest.contents.digest, self.frame_digest, sources, self.rows.tolist())
 
@@ -205,18 +208,16 @@ class Store:
         return (self[index] for index in range(len(self)))
 
     def array(self, name: str) -> np.ndarray:
-        """One value for each row: its `source`, or one of the arrays under `rows/N` that docs/store.md lists."""
-        check_choice("array", name, ["source", "label", *ROW_ARRAYS])
+        """One value for each row, from one of the arrays under `rows/N` that docs/store.md lists, or from two more.
+
+        `source` is the number of the row's data file, and `own_reply` says whether the model wrote its reply.
+        """
+        check_choice("array", name, ["source", "label", "own_reply", *ROW_ARRAYS])
         return self.snapshot.array(name)[self.rows]
 
     def role_indices(self) -> np.ndarray:
         """The role of every stored token, row after row, as an index into `ROLES`."""
-        roles = np.concatenate([table["roles"] for table in self.snapshot.tables])
-        ends = np.cumsum(self.snapshot.array("opening") + self.snapshot.array("length"))[self.rows]
-        starts = ends - self.array("length")
-        # Slices, since an index for each token would take many times the memory of the roles themselves.
-        rows = [roles[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-        return np.concatenate(rows) if rows else roles[:0]
+        return np.concatenate([np.zeros(0, np.uint8), *(exchange.role_indices for exchange in self)])
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -237,10 +238,15 @@ class Store:
         """Each row's label as int8: 1, 0, or -1 for none."""
         return self.array("label")
 
+    @property
+    def has_labels(self) -> bool:
+        """Whether any row of the whole store has a label."""
+        return bool((self._whole().labels != UNLABELLED).any())
+
     @cached_property
     def column_names(self) -> list[str]:
         """The columns of the whole store."""
-        names = {name for annotation in self.snapshot.annotations for name in annotation.columns}
+        names = {name for annotation in self._whole()._annotations() for name in annotation.columns}
         if self.label_column:
             names.add(self.label_column)
         return sorted(names)
@@ -277,6 +283,19 @@ class Store:
         view.rows = self.rows[indices]
         view.name = name or self.name
         return view
+
+    def as_dataset(self, name: str, label_column: str | None, sites: tuple[str, ...]) -> Store:
+        """These rows as if the store had no others: its columns and digests then stay the same as a cache grows."""
+        view = Store(self.snapshot).select(self.rows, name)
+        view._dataset = self.rows
+        view.label_column = label_column
+        view.sites = sites
+        return view
+
+    def _whole(self) -> Store:
+        whole = copy.copy(self)
+        whole.rows = np.arange(self.manifest.total("rows")) if self._dataset is None else self._dataset
+        return whole
 
     def matching(self, conditions: Mapping[str, Any]) -> np.ndarray:
         """Whether each row meets the conditions of `where`. A column that this store lacks counts as blank."""

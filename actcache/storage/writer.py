@@ -18,7 +18,7 @@ from torch import Tensor
 from actcache.errors import UserError
 from actcache.model.tokens import Tokens
 from actcache.storage.arrays import compress
-from actcache.storage.chunks import codes_files, scales_key
+from actcache.storage.chunks import codes_key, scales_key, shard_pieces
 from actcache.storage.files import Files
 from actcache.storage.manifest import Manifest
 from actcache.storage.markers import Marker, Unit, receipt
@@ -180,7 +180,7 @@ class PartWriter:
         for site, codes_LTB, scales_LT in zip(self.manifest.contents.sites, codes_SLTB, scales_SLT, strict=True):
             layers = list(self._compressors.map(compress, codes_LTB))
             packed[scales_key(site, chunk)] = [compress(np.ascontiguousarray(scales_LT.T))]
-            packed |= codes_files(self.manifest, site, chunk, layers)
+            packed[codes_key(site, chunk)] = shard_pieces(layers)
         self._spare_buffers.put(host.buffer)
         return packed
 

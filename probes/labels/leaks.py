@@ -90,10 +90,8 @@ def check_reply_authors(stores: Sequence[Store], targets: Sequence[Target]) -> N
 
 
 def has_written_reply(store: Store) -> np.ndarray:
-    """Whether the model wrote each row's reply. Such a reply belongs to none of the row's messages."""
-    if store.sampling is None:
-        return np.zeros(len(store), bool)
-    return np.array([exchange.table.alignment(exchange.row).messages[-1] < 0 for exchange in store], bool)
+    """Whether the model wrote each row's reply."""
+    return store.array("own_reply")
 
 
 def without_telling_replies(rows: Sequence[Row]) -> list[Row]:

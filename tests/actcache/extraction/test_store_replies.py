@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import actcache
 from actcache import UserError
 from actcache.cli import main
-from actcache.extraction import recorder, runner
+from actcache.extraction import recorder, replies
 from tests import tiny
 from tests.store_tools import WORKERS, contents, speed_up, writes
 
@@ -56,7 +56,7 @@ def test_the_stored_reply_is_what_the_model_writes(extract, plain_model):
 
 
 def test_sampled_replies_follow_the_seed_and_resume(extract, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "GROUP_ROWS", 2)
+    monkeypatch.setattr(replies, "SAVED_TOGETHER", 2)
     unbroken = extract("unbroken", temperature=1.5)
     assert (unbroken.sampling.temperature, unbroken.sampling.top_k) == (1.5, 50)
     assert extract("seed", temperature=1.5, seed=1)[1].token_ids != unbroken[1].token_ids

@@ -344,7 +344,7 @@ def test_4_a_change_is_refused_by_name(name, extract, model, out, tmp_path):
 
 
 def test_4_a_finished_store_is_left_alone(extract, model, finished, tmp_path, monkeypatch):
-    monkeypatch.delattr("actcache.extraction.extract.Extraction.builder")
+    monkeypatch.delattr("actcache.extraction.builder.Builder.runner")
     with writes() as keys:
         store = extract(model=shutil.copytree(model, tmp_path / "moved"), batch_tokens=7)
     assert (len(store), keys) == (4, [])
@@ -359,8 +359,30 @@ def test_4_append_extracts_only_the_new_rows(extract, model, finished, tmp_path,
     assert torch.equal(tiny.values(store.select(range(4))), old)
     together = actcache.extract(ROWS + MORE, model, tmp_path / "together", workers=WORKERS, **SMALL)
     torch.testing.assert_close(tiny.values(store), tiny.values(together), atol=0.05, rtol=0)
-    extract([*MORE, *tiny.rows(1, seed=2)], append=True)
-    assert "2 of the 3 rows of rows are in the store already" in caplog.text
+    extract([MORE[0] | {"id": "twin"}, *tiny.rows(1, seed=2)], append=True)
+    assert "1 rows of rows are in the store under other ids" in caplog.text
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_4_append_adds_only_the_new_rows_of_a_file_that_has_grown(extract, out, has_ids):
+    rows = [row if has_ids else {"messages": row["messages"], "label": row["label"]} for row in tiny.rows(30, 0, 2)]
+    first = extract(rows[10:], part_tokens=256)
+    actcache.relabel(out, [{"id": first.ids[0], "label": 1}])
+    rows[11] = rows[11] | {"label": 0}
+    interrupt(lambda: extract(rows, append=True), at=f"parts/part-{actcache.info(out)['parts']}.json")
+    store = extract(rows, append=True)
+    given = actcache.read_rows(rows)
+    assert store.ids == [row.id for row in given[10:] + given[:10]]
+    assert store.labels.tolist() == [1, 0, *(row.label for row in given[12:] + given[:10])]
+    assert torch.equal(tiny.values(store.select(range(20))), tiny.values(first))
+    with writes() as keys:
+        assert extract(rows[::-1] if has_ids else rows, append=True).digest == store.digest
+    assert keys == []
+
+    whole = contents(out)
+    shutil.rmtree(out / "rows/1")
+    extract(rows, append=True)
+    assert contents(out) == whole
 
 
 def test_4_an_unfinished_append_can_be_dropped(extract, finished, originals):

@@ -1,21 +1,24 @@
-"""Stores of format 1, as the first release wrote them: they open, resume, mend, relabel and upgrade."""
+"""Stores of format 1, as the first release wrote them: they open, are read-only, and upgrade."""
 
 import json
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
 import torch
+import zarr
 from click.testing import CliRunner
 
 import actcache
 from actcache import UserError
 from actcache.cli import main
-from actcache.extraction.runner import Runner
+from actcache.storage import Folder
 from tests import tiny
-from tests.store_tools import FIXTURES, WORKERS, chunks_among, contents, interrupt, parts_among, speed_up, writes
+from tests.store_tools import FIXTURES, WORKERS, contents, interrupt, speed_up, writes
 
 SETTINGS = {"sites": "attn", "layers": "0-1", "part_tokens": 96, "device": "cpu", "workers": WORKERS}
+NAMES = ["positives.zarr", "negatives.zarr", "hybrid.zarr", "relabelled.zarr", "unfinished.zarr"]
 ORIGINAL = actcache.open(FIXTURES / "format-1/positives.zarr")
 ROWS = [json.loads(line) for line in (FIXTURES / "format-1/positives.jsonl").read_text().splitlines()]
 
@@ -24,7 +27,7 @@ ROWS = [json.loads(line) for line in (FIXTURES / "format-1/positives.jsonl").rea
 def folder(tmp_path, monkeypatch):
     """A copy of the fixtures, as the working directory. They record their model as `model`."""
     speed_up(monkeypatch)
-    for name in ("positives.zarr", "negatives.zarr", "unfinished.zarr"):
+    for name in NAMES:
         shutil.copytree(FIXTURES / "format-1" / name, tmp_path / name)
     (tmp_path / "model").symlink_to(FIXTURES / "format-1/model")
     monkeypatch.chdir(tmp_path)
@@ -32,6 +35,10 @@ def folder(tmp_path, monkeypatch):
 
 def extract(rows=ROWS, out="positives.zarr", **settings):
     return actcache.extract(rows, "model", out, **SETTINGS | settings)
+
+
+def upgrade(name="positives.zarr"):
+    return actcache.upgrade(name, device="cpu", workers=WORKERS)
 
 
 def assert_same_values(store, other=ORIGINAL):
@@ -54,109 +61,115 @@ def test_a_finished_one_is_left_alone():
     assert keys == []
 
 
-def test_an_unfinished_one_resumes_in_its_own_format():
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: extract(out="unfinished.zarr"),
+        lambda: extract([row | {"label": 0} for row in ROWS]),
+        lambda: extract(tiny.rows(3, seed=9), append=True),
+        lambda: (Path("positives.zarr/attn/codes/c.0.1.0").unlink(), extract()),
+        lambda: actcache.relabel("positives.zarr", [{"id": ROWS[1]["id"], "label": 0}]),
+        lambda: actcache.relabel("hybrid.zarr", [{"id": ROWS[1]["id"], "label": 0}]),
+    ],
+    ids=["resume", "new labels", "append", "mend", "relabel", "relabel a hybrid"],
+)
+def test_nothing_writes_to_it(change):
+    with writes() as keys, pytest.raises(UserError, match=r"read-only\. Run actcache upgrade"):
+        change()
+    assert keys == []
+
+
+@pytest.mark.parametrize("name", NAMES[:4])
+def test_an_upgrade_keeps_every_row_and_gives_every_array_of_format_2(name):
+    old = actcache.open(FIXTURES / "format-1" / name)
+    assert "actcache upgrade" in CliRunner().invoke(main, ["info", name]).stdout
+    store = upgrade(name)
+    assert (actcache.info(name)["format_version"], actcache.verify(name), store.frame_depends_on_rows) == (2, [], False)
+    assert [(row.annotation, row.token_ids, row.roles) for row in store] == [
+        (row.annotation, row.token_ids, row.roles) for row in old
+    ]
+    assert_same_values(store, old)
+    new = extract(out="new.zarr")
+    assert store.frame_digest == new.frame_digest
+    assert set(zarr.open_group(name, mode="r")["rows/0"]) == set(zarr.open_group("new.zarr", mode="r")["rows/0"])
+    assert (store[0].conversation, store.manifest.sources[0].conversations) == (None, None)
+    assert not store.array("own_reply").any()
+
+
+@pytest.mark.parametrize("name", ["positives.zarr", "unfinished.zarr"])
+def test_an_upgrade_gives_what_a_new_extraction_gives(name):
+    Path(name, "attn/codes/c.0.1.0").unlink()
+    Path(name, "notes.txt").write_text("mine")
+    result = CliRunner().invoke(main, ["upgrade", name, "--device", "cpu"])
+    assert result.exit_code == 0, result.output
+    assert torch.equal(tiny.values(actcache.open(name)), tiny.values(extract(out="new.zarr")))
+    assert contents(Path(name)).keys() == contents(Path("new.zarr")).keys() | {"notes.txt"}
     with writes() as keys:
-        store = extract(out="unfinished.zarr")
-    assert parts_among(keys) == {"part-1", "part-2"}
-    assert contents(Path("unfinished.zarr")).keys() == contents(Path("positives.zarr")).keys()
-    manifests = [json.loads(Path(name, "zarr.json").read_text()) for name in ("unfinished.zarr", "positives.zarr")]
-    for manifest in manifests:
-        del manifest["attributes"]["actcache"]["seal"]
-    assert manifests[0] == manifests[1]
-    assert_same_values(store)
+        upgrade(name)
+        extract(out=name)
+    assert keys == []
 
 
-@pytest.mark.parametrize("key", ["attn/codes/c.0.1.0", "attn/mean/c.0.0", "rows/0/label/c.0", "attn/codes/zarr.json"])
-def test_it_is_mended(key):
-    Path("positives.zarr", key).unlink()
-    assert actcache.verify("positives.zarr")
-    store = extract()
-    assert (actcache.verify("positives.zarr"), actcache.info("positives.zarr")["format_version"]) == ([], 1)
-    torch.testing.assert_close(store.frame("attn").deviation, ORIGINAL.frame("attn").deviation)
-    assert_same_values(store)
-
-
-def test_it_is_relabelled_with_spans_and_can_still_be_mended():
+def test_an_upgraded_one_is_relabelled_with_spans_and_mended():
+    upgrade()
     user = {"role": "user", "content": " my né ZEBRA is here ", "spans": [{"start": 4, "end": 12}]}
     corrected = [ROWS[0] | {"messages": [user, ROWS[0]["messages"][1]]}, ROWS[1] | {"label": 0}]
-    with writes() as keys:
-        store = actcache.relabel("positives.zarr", corrected)
-    assert not chunks_among(keys) and actcache.verify("positives.zarr") == []
+    store = actcache.relabel("positives.zarr", corrected)
     assert store.labels.tolist() == [1, 0, 1, 1, 1, 1, 1, 1]
     flagged = [token for token, label in zip(store[0].token_ids, store[0].token_labels(), strict=True) if label == 1]
     assert store.tokenizer.decode(flagged) == "né ZEBRA"
-    assert torch.equal(tiny.values(store), tiny.values(ORIGINAL))
-    assert store.activations_digest == ORIGINAL.activations_digest
 
-    Path("positives.zarr/rows/0/start/c.0").unlink()
-    assert extract().labels.tolist() == store.labels.tolist()
-    assert actcache.verify("positives.zarr") == []
+    whole = contents(Path("positives.zarr"))
+    Path("positives.zarr/attn/codes/c.0.0.0").unlink()
+    extract()
+    assert contents(Path("positives.zarr")) == whole
+    Path("positives.zarr/rows/0/label/c.0").unlink()
+    assert extract().ids == ORIGINAL.ids
 
 
 @pytest.mark.parametrize("content", [" my né HORSE is here ", " my né ZEBRA is", "né ZEBRA is here "])
 def test_relabelling_notices_changed_text(content):
     row = ROWS[0] | {"messages": [{"role": "user", "content": content}, ROWS[0]["messages"][1]]}
+    upgrade()
     with pytest.raises(UserError, match="the text of"):
         actcache.relabel("positives.zarr", [row])
 
 
-@pytest.mark.parametrize("out", ["positives.zarr", "unfinished.zarr"])
-def test_extract_takes_changed_labels(out):
-    store = extract([row | {"label": 0} for row in ROWS], out)
-    assert store.labels.tolist() == [0] * 8
-    assert_same_values(store)
-
-
-def test_appending_keeps_its_frame_and_its_values():
+def test_an_upgraded_one_takes_the_new_rows_of_its_file_unless_their_rendering_would_differ():
+    upgrade()
     more = tiny.rows(3, seed=9)
-    store = actcache.extract(more, None, "positives.zarr", append=True, workers=WORKERS)
-    assert (len(store), store.frame_digest, actcache.verify("positives.zarr")) == (11, ORIGINAL.frame_digest, [])
-    assert torch.equal(tiny.values(store.select(range(8))), tiny.values(ORIGINAL))
+    store = extract(more + ROWS, append=True)
+    assert store.ids == [row["id"] for row in ROWS + more]
     assert_same_values(store.select(range(8, 11)), extract(more, "new.zarr"))
-
-
-def test_a_rendering_that_would_differ_is_refused_by_name(monkeypatch):
-    call = {"role": "assistant", "tool_calls": [{"name": "weather", "arguments": {"city": "Oslo"}}]}
-    with pytest.raises(UserError, match=r"rendering \(was 1, now 3\)"):
+    call = {"role": "assistant", "content": "Wait.", "tool_calls": [{"name": "weather", "arguments": {"city": "Oslo"}}]}
+    with pytest.raises(UserError, match=r"rendering \(was 1, now \d\)"):
         extract([{"messages": [{"role": "user", "content": "Rain?"}, call]}], append=True)
-    render = Runner.render
-    monkeypatch.setattr(Runner, "render", lambda *given: [each._replace(ids=each.ids + 1) for each in render(*given)])
-    with writes() as keys, pytest.raises(UserError, match=r"rendering \(was 1, now 3\)"):
-        extract(out="unfinished.zarr")
-    assert keys == []
 
 
-def test_upgrading_gives_what_a_new_extraction_gives_and_keeps_corrections():
-    actcache.relabel("positives.zarr", [{"id": ROWS[1]["id"], "label": 0}])
-    assert "actcache upgrade" in CliRunner().invoke(main, ["info", "negatives.zarr"]).stdout
-    result = CliRunner().invoke(main, ["upgrade", "positives.zarr", "negatives.zarr", "--device", "cpu"])
-    assert result.exit_code == 0, result.output
-
-    store = actcache.open("positives.zarr")
-    new = extract(out="new.zarr")
-    assert not store.frame_depends_on_rows and actcache.verify("positives.zarr") == []
-    assert store.frame_digest == new.frame_digest == actcache.open("negatives.zarr").frame_digest
-    assert torch.equal(tiny.values(store), tiny.values(new))
-    assert chunks_among(contents(Path("positives.zarr"))) == chunks_among(contents(Path("new.zarr")))
-    assert store.labels.tolist() == [1, 0, 1, 1, 1, 1, 1, 1]
-    with writes() as keys:
-        actcache.upgrade("positives.zarr")
-        extract()
-    assert keys == []
+@pytest.mark.parametrize("key", ["zarr.json", "parts/rows-0.json", "parts/part-1.json", "parts/labels-1.json"])
+def test_the_old_store_stays_whole_while_the_model_runs(key):
+    before = contents(Path("relabelled.zarr"))
+    interrupt(lambda: upgrade("relabelled.zarr"), at=key)
+    assert before.items() <= contents(Path("relabelled.zarr")).items()
+    shutil.copytree(FIXTURES / "format-1/relabelled.zarr", "unbroken.zarr")
+    upgrade("relabelled.zarr")
+    upgrade("unbroken.zarr")
+    assert contents(Path("relabelled.zarr")) == contents(Path("unbroken.zarr"))
 
 
-@pytest.mark.parametrize("key", ["zarr.json", "parts/statistics.json", "parts/part-1.json"])
-def test_an_interrupted_upgrade_resumes(key):
-    def upgrade():
-        return actcache.upgrade("positives.zarr", device="cpu", workers=WORKERS)
-
-    interrupt(upgrade, at=key)
-    if key == "zarr.json":
-        assert torch.equal(tiny.values(actcache.open("positives.zarr")), tiny.values(ORIGINAL))
-    else:
+@pytest.mark.parametrize("moved", [0, 20])
+def test_an_upgrade_that_stops_while_it_moves_the_new_files_in_needs_no_model_to_finish(moved, monkeypatch):
+    move = Folder.move
+    numbers = count()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Folder, "move", lambda *given: move(*given) if next(numbers) < moved else 1 / 0)
+        upgrade()
+    for call in (lambda: actcache.open("positives.zarr"), extract):
         with pytest.raises(UserError, match="actcache upgrade"):
-            actcache.open("positives.zarr")
-    assert torch.equal(tiny.values(upgrade()), tiny.values(extract(out="new.zarr")))
+            call()
+    expected = tiny.values(extract(out="new.zarr"))
+    Path("model").unlink()
+    assert torch.equal(tiny.values(upgrade()), expected) and actcache.verify("positives.zarr") == []
 
 
 def test_an_upgrade_without_the_right_model_changes_nothing(tmp_path):

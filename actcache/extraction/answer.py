@@ -1,0 +1,206 @@
+"""The rows of a store, with the model's own replies in place of theirs. It needs only their stored tokens."""
+
+import os
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from actcache.data.contexts import LEAD_IN
+from actcache.data.row import Message, Row, ToolCall
+from actcache.extraction.builder import Builder
+from actcache.extraction.cache import ANSWERS, find_or_add
+from actcache.extraction.config import ExtractSettings
+from actcache.extraction.sources import NewSource, row_keys
+from actcache.model.prefixes import common_length
+from actcache.model.record import RENDERING, sampling_used
+from actcache.model.tokens import Tokens, prompt_length
+from actcache.settings import ROLES
+from actcache.storage.labels import Annotation, Marks, Run
+from actcache.storage.locations import open_files
+from actcache.storage.manifest import Source
+from actcache.storage.store import Exchange, Store, open
+from actcache.storage.table import RenderedRow
+from actcache.support.seals import digest
+from actcache.workers import Workers, using
+
+_USER = Message("user", "1")
+_REPLY = Message("assistant", "1")
+_CALL = Message("assistant", tool_calls=(ToolCall("f", {"x": "1"}, id="abc123xyz"),))
+_RESULT = Message("tool", "1", tool_call_id="abc123xyz")
+
+
+def answer(
+    store: str | os.PathLike | Store,
+    folder: str | os.PathLike,
+    *,
+    reply: int,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int = 0,
+    whole: bool = False,
+    model: str | os.PathLike | None = None,
+    adapter: str | os.PathLike | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    workers: Workers | int | None = None,
+) -> Store:
+    """A store's rows in order, with their ids, labels and columns, and each with the model's own final reply.
+
+    A truncated row, and one that leaves no room for a reply, stay as they are.
+
+    Args:
+        store: A store or a view. The new rows have its model, sites, layers and encoding.
+        folder: Where the new rows are kept, so that the model answers each only once.
+        reply: The longest reply, in tokens. A prompt near the end of the model's context gets the room that is left.
+        temperature: 0 is greedy. Like `top_p` and `top_k`, it is the model's own by default.
+        seed: Of the sampling.
+        whole: Store all that `store` has of a prompt. By default only its last turn is kept, with 64 tokens before it.
+        model: Where the store's model is now, if it has moved. The same goes for `adapter`.
+    """
+    source = open(store)
+    asked: dict[str, Any] = {"reply": reply, "temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+    renderings = sorted({each.rendering for each in source.manifest.sources})
+    sampling = repr(ExtractSettings(**asked).sampling)
+    key = digest(source.manifest.contents.digest, renderings, RENDERING, sampling, seed, whole)
+    files = open_files(f"{open_files(folder).location}/{source.files.name}{ANSWERS}{key[:16]}.zarr")
+    with using(workers) as pool:
+        no_limit = {"max_tokens": None, "too_long": None}  # which would cut off the replies
+        loading = {"adapter": adapter, "device": device, "trust_remote_code": trust_remote_code}
+        builder = Builder.like(source.manifest, files, model, pool, **asked, **no_limit, **loading)
+        answered = find_or_add(
+            builder,
+            row_keys(source.array("conversation"), source.ids),
+            render=lambda numbers: _Prompts(builder, source.select(numbers), whole).new_source(),
+            annotate=partial(_annotations, source),
+        )
+    return answered.as_dataset(source.name, source.label_column, source.sites)
+
+
+class _Header(NamedTuple):
+    """What turns the stored tokens of a prompt into those that ask for a reply."""
+
+    dropped: int  # tokens at its end
+    ids: np.ndarray
+    roles: np.ndarray
+
+
+class _Prompts:
+    """Makes prompts of a view's rows."""
+
+    def __init__(self, builder: Builder, source: Store, whole: bool) -> None:
+        self.source = source
+        self.whole = whole
+        self.settings = builder.settings
+        self.model = builder.runner.model
+        self._header = cache(self._find_header)
+
+    def new_source(self) -> NewSource:
+        rows = []
+        unanswered = []
+        for number, exchange in enumerate(self.source):
+            row = exchange.table.rendered(exchange.row)
+            prompt = self._prompt(row)
+            if prompt is not None:
+                written = self._earlier_reply(row)
+                row = RenderedRow(prompt, row.conversation, row.prompt_fingerprint, has_reply=False)
+                if written is None:
+                    unanswered.append(number)
+                else:
+                    row = row.with_reply(*written)
+            rows.append(row)
+        conversations = digest(self.source.array("conversation").tolist())
+        source = Source(
+            name=self.source.name,
+            digest=conversations,
+            rows=len(rows),
+            part_tokens=self.settings.part_tokens,
+            rendering=RENDERING,
+            conversations=conversations,
+            labels="",
+            label_column=self.source.label_column,
+        )
+        # The labels of tokens are placed once the rows are in the store.
+        annotations = [replace(exchange.annotation, marks=None) for exchange in self.source]
+        return NewSource(source=source, rows=rows, unanswered=unanswered, annotate=lambda _: annotations)
+
+    def _prompt(self, row: RenderedRow) -> Tokens | None:
+        tokens = row.tokens
+        length = prompt_length(tokens.roles[tokens.opening :])
+        if tokens.truncated or not length:
+            return None
+        end = tokens.opening + length
+        last_role = tokens.roles[end - 1]
+        earlier = np.flatnonzero(tokens.roles[:end] != last_role)
+        if row.written:
+            prompt = _first(tokens, len(tokens.ids) - row.written)
+        else:
+            header = self._header(ROLES[last_role], len(earlier) > 0, bool(row.has_reply))
+            prompt = _first(tokens, end - header.dropped).with_reply(header.ids)
+            prompt.roles[len(prompt.ids) - len(header.ids) :] = header.roles
+        if self.model.context is not None and len(prompt.ids) >= self.model.context:
+            return None
+        if self.whole:
+            return prompt
+        last_turn = int(earlier[-1]) + 1 if len(earlier) else 0
+        return prompt._replace(opening=max(tokens.opening, last_turn - LEAD_IN))
+
+    def _find_header(self, last_role: str, has_earlier_turns: bool, has_reply: bool) -> _Header:
+        """From a sample prompt, rendered both as it would be stored and as it would be served."""
+        messages: tuple[Message, ...] = (_USER,)  # which, with no template, is given as it is
+        if last_role == "tool":
+            messages = (_USER, _CALL, _RESULT)
+        elif has_earlier_turns or has_reply:
+            messages = (_USER, _REPLY, _USER)
+        render = self.model.renderer.render
+        stored = render(Row("sample", (*messages, _REPLY) if has_reply else messages))
+        served = render(Row("sample", messages), generation_prompt=True, live=False)
+        kept = stored.ids[: prompt_length(stored.roles)]
+        common = common_length(kept, served.ids)
+        return _Header(dropped=len(kept) - common, ids=served.ids[common:], roles=served.roles[common:])
+
+    @cached_property
+    def _wrote_alike(self) -> bool:
+        """Whether the replies in the source were sampled as the new ones are to be."""
+        earlier = self.source.sampling
+        assert self.settings.sampling is not None
+        wanted = sampling_used(self.settings.sampling, self.model.generation_config)
+        if earlier is None or earlier.temperature == 0 or wanted.temperature == 0:
+            return earlier is not None and earlier.temperature == wanted.temperature
+        same_seed = self.source.manifest.contents.seed == self.settings.seed
+        return same_seed and replace(earlier, max_tokens=wanted.max_tokens) == wanted
+
+    def _earlier_reply(self, row: RenderedRow) -> tuple[list[int], bool] | None:
+        """What the model would write again, and whether that is cut; or None if that is not known."""
+        longest = self.settings.reply or 0
+        if not row.written or not self._wrote_alike or (row.reply_cut and row.written < longest):
+            return None
+        return row.tokens.ids[-row.written :][:longest].tolist(), row.reply_cut or row.written > longest
+
+
+def _first(tokens: Tokens, count: int) -> Tokens:
+    return tokens.cut(count - tokens.opening, keep_start=True)._replace(truncated=False)
+
+
+def _annotations(source: Store, answered: Store, rows: list[int]) -> dict[int, Annotation]:
+    shifts = answered.array("opening")[rows] - source.array("opening")
+    return {
+        row: replace(exchange.annotation, marks=_marks_in_prompt(exchange, shift))
+        for row, exchange, shift in zip(rows, source, shifts.tolist(), strict=True)
+    }
+
+
+def _marks_in_prompt(exchange: Exchange, shift: int) -> Marks | None:
+    """The labels of the prompt's tokens, of which the first `shift` are no longer stored."""
+    marks = exchange.annotation.marks
+    if marks is None:
+        return None
+    end = prompt_length(exchange.role_indices) - shift
+
+    def moved(runs: tuple[Run, ...]) -> tuple[Run, ...]:
+        clipped = (run._replace(start=max(run.start - shift, 0), stop=min(run.stop - shift, end)) for run in runs)
+        return tuple(run for run in clipped if run.start < run.stop)
+
+    return Marks(moved(marks.searched), moved(marks.flagged))
