@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.stats import rankdata
+import pandas as pd
 
 import actcache
 from actcache import Store, UserError
@@ -198,7 +198,7 @@ def _auroc(logits_T: np.ndarray, labels_T: np.ndarray) -> float:
     negatives = len(is_positive) - positives
     if positives == 0 or negatives == 0:
         return np.nan
-    rank_sum = rankdata(logits_T[counts_T].astype(float))[is_positive].sum()
+    rank_sum = pd.Series(logits_T[counts_T]).rank()[is_positive].sum()
     return (rank_sum - positives * (positives + 1) / 2) / (positives * negatives)
 
 

@@ -1,5 +1,6 @@
 """`probes explain`: choose probes and exchanges, trace them, and write the page. Shapes: P probes, E exchanges."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ from probes.report.excerpts import Turn, turns
 from probes.report.page import render
 from probes.report.traces import GAMMA, SHADES, Scale, TokenScores
 
+MOST_PIECES = 30_000  # of text with a colour of their own; more make a browser slow
 MOST_PROBES = 4  # more columns would be too narrow to read
 
 
@@ -73,7 +75,14 @@ def explain(
     labels_PE = np.stack([column.labels_E for column in columns])
     scores_PE = np.stack([column.scores_E for column in columns])
     groups = {"Chosen exchanges": asked} if asked else telling_rows(scores_PE, labels_PE, chosen.limit)
-    cases = _cases(columns, opened, [row for rows in groups.values() for row in rows], chosen)
+    shown = [row for rows in groups.values() for row in rows]
+    step = math.ceil(len(columns) * opened.array("length")[shown].sum() / MOST_PIECES)
+    if step > 1:
+        notes.append(
+            f"Away from each flag or peak, about {step} tokens share a colour, that of the highest. "
+            "To see every token, name fewer exchanges with --id."
+        )
+    cases = _cases(columns, opened, shown, step, chosen)
     readings = [reading for case in cases.values() for reading in case.readings]
     has_fnr = any(reading.scale.has_rates for reading in readings)
     if chosen.fnr and not has_fnr:
@@ -107,7 +116,9 @@ def _scored(probes: Sequence[Probe], store: Store, asked: list[int], settings: E
     return [Shown(*fields) for fields in zip(probes, targets, labels_PE, scores_PE, strict=True)]
 
 
-def _cases(columns: Sequence[Shown], store: Store, rows: list[int], settings: ExplainSettings) -> dict[int, Case]:
+def _cases(
+    columns: Sequence[Shown], store: Store, rows: list[int], step: int, settings: ExplainSettings
+) -> dict[int, Case]:
     traced = trace_store([column.probe for column in columns], store.select(rows), settings.device)
     scales = []
     for column, own_traces in zip(columns, traced, strict=True):
@@ -122,7 +133,8 @@ def _cases(columns: Sequence[Shown], store: Store, rows: list[int], settings: Ex
             for column, scale in zip(columns, scales, strict=True)
         ]
         label = max(reading.label for reading in readings)
-        cases[row] = Case(number=number + 1, exchange=exchange, label=label, turns=turns(exchange), readings=readings)
+        shown = [traces.coarsened(turn, step, [reading.marked for reading in readings]) for turn in turns(exchange)]
+        cases[row] = Case(number=number + 1, exchange=exchange, label=label, turns=shown, readings=readings)
     return cases
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
+import pandas as pd
 
 from actcache.data import SheetRow, is_placed_copy, sheet_of
 from probes.core import Probe
@@ -12,7 +12,7 @@ from probes.core import Probe
 
 def _priorities_for_one_target(leads_PE: np.ndarray) -> np.ndarray:
     """From 0 to 1, given each score's lead over its threshold. Ranks make probes of any scale count alike."""
-    nearness_E = rankdata(-np.abs(leads_PE), axis=1).mean(axis=0) / leads_PE.shape[1]
+    nearness_E = pd.DataFrame(-np.abs(leads_PE).T).rank().to_numpy().mean(axis=1) / leads_PE.shape[1]
     if len(leads_PE) == 1:
         return nearness_E
     flagging_E = (leads_PE > 0).mean(axis=0)

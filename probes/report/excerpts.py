@@ -204,7 +204,9 @@ def mistake_quotes(review: Review, device: str) -> list[Quotes]:
     wrong["quoted"] = np.where(wrong.groupby(["dataset", "label"]).cumcount() < OPEN, MOST_TOKENS, folded_tokens)
 
     excerpts: dict[int, list[Excerpt]] = {}
-    for (store, member), rows in wrong.sort_index().groupby(["store", "member"]):
+    for (store, member), rows in wrong.groupby(["store", "member"]):
+        starts = review.stores[store].array("start")[rows["row"]]
+        rows = rows.iloc[starts.argsort()]  # in the order of the chunks, so that each is read once
         view = review.stores[store].select(rows["row"].tolist())
         quoted = _quoted(guard.members[member].probe, view, rows["quoted"].tolist(), device)
         excerpts.update(zip(rows.index, quoted, strict=True))

@@ -6,30 +6,29 @@ Across a chart, token t spans t to t + 1. Down it, a panel runs from 0 to 100.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import isnan
+from itertools import groupby
+from math import ceil, isnan
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from matplotlib.ticker import MaxNLocator
-from scipy.signal import lfilter
 
 from probes.bank.scoring import Trace
 from probes.core import Probe
-from probes.report.excerpts import TextPiece, runs
+from probes.report.excerpts import TextPiece, Turn, runs
 
 GAMMA = 0.1  # of the moving average in the paper's Appendix F
 SHADES = 6  # on each side of the threshold
+NEAR = 100  # tokens on each side of a flag or a peak
+MOST_POINTS = 1000  # of a line, which is about as many as it has pixels
 MARGIN = 4  # above and below what a panel draws
 
 
 def smoothed(logits: np.ndarray) -> np.ndarray:
     """The moving average of the tokens that are read, starting at the first."""
-    is_read = ~np.isnan(logits)
-    read = logits[is_read]
-    averages = np.full(len(logits), np.nan)
-    if len(read):
-        averages[is_read], _ = lfilter([GAMMA], [1, GAMMA - 1], read, zi=(1 - GAMMA) * read[:1])
-    return averages
+    averages = pd.Series(logits).ewm(alpha=GAMMA, adjust=False, ignore_na=True).mean()
+    return np.where(np.isnan(logits), np.nan, averages)
 
 
 def false_negative_rates(thresholds: np.ndarray, positives: np.ndarray) -> np.ndarray:
@@ -119,6 +118,11 @@ class TokenScores:
         # Batches round differently, so a score that only just passes may not pass in the trace.
         return int(np.argmax(self.line >= min(self.scale.centre, self.line[self.peak])))
 
+    @property
+    def marked(self) -> int:
+        """The token that raised the flag, or else the peak."""
+        return self.peak if self.flagged_at is None else self.flagged_at
+
     @cached_property
     def _numbers(self) -> np.ndarray:
         """For each token: its logit, line and rate, then the shade of each."""
@@ -158,14 +162,33 @@ class Panel(NamedTuple):
     ticks: list[Tick]
 
 
+def coarsened(turn: Turn, step: int, marked: Sequence[int]) -> Turn:
+    """The turn with about `step` tokens in each piece, but for control tokens and those near a marked one."""
+
+    def block_of(piece: TextPiece) -> tuple[bool, int]:
+        stays = piece.is_control or any(abs(piece.start - token) <= NEAR for token in marked)
+        return stays, piece.start if stays else piece.start // step
+
+    pieces = []
+    for _, block in groupby(turn.pieces, key=block_of):
+        members = list(block)
+        pieces.append(members[0]._replace(text="".join(piece.text for piece in members), stop=members[-1].stop))
+    return Turn(role=turn.role, pieces=pieces)
+
+
 def _down(heights: np.ndarray | float) -> np.ndarray:
     """Where heights from 0 to 1 lie in a panel."""
     return 100 - MARGIN - (100 - 2 * MARGIN) * np.asarray(heights)
 
 
 def _line(y: np.ndarray) -> str:
-    """A line through the tokens, which breaks at NaN."""
-    return "".join("M" + " ".join(f"{token}.5,{y[token]:.1f}" for token in run) for run in runs(~np.isnan(y)))
+    """A line through the tokens, which breaks at NaN. Of very many, it passes through the highest of every few."""
+    step = ceil(len(y) / MOST_POINTS)
+    paths = []
+    for run in runs(~np.isnan(y)):
+        tokens = [first + y[first : min(first + step, run.stop)].argmin() for first in run[::step]]
+        paths.append("M" + " ".join(f"{token}.5,{y[token]:.1f}" for token in tokens))
+    return "".join(paths)
 
 
 def _dot(token: int, y: float) -> str:

@@ -131,3 +131,17 @@ def test_labelled_spans_are_marked_in_the_text_and_the_trace(probe, model, tmp_p
         marked = [token["text"] for token in page.find("span", "title") if "labelled" in token["class"]]
         assert "".join(marked) == "".join(expected)
         assert [int(band["width"]) for band in page.find("rect") if band["class"] == "span"] == list(map(len, expected))
+
+
+def test_a_page_of_many_tokens_keeps_all_the_text_and_the_detail_round_each_peak(run, stores, tmp_path, monkeypatch):
+    def spans(name):
+        page = probes.explain(run / "swim-attn-seed0.safetensors", stores["val"], tmp_path / name, device="cpu")
+        return Page(page.read_bytes()).find("span", "title")
+
+    fine = spans("fine.html")
+    monkeypatch.setattr("probes.evaluation.explaining.MOST_PIECES", 100)
+    monkeypatch.setattr("probes.report.traces.NEAR", 2)
+    coarse = spans("coarse.html")
+    assert len(coarse) < 0.6 * len(fine)
+    assert "".join(span["text"] for span in coarse) == "".join(span["text"] for span in fine)
+    assert [span for span in coarse if "id" in span] == [span for span in fine if "id" in span]
