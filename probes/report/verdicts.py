@@ -17,6 +17,13 @@ from probes.results.scored import ScoredGuard
 
 MOST_VALUES = 30  # of a column, in one dataset
 INDENT = "  "
+# By the label of the rows, and whether the later guard gains on them.
+DIFFERENCES = {
+    (1, False): "catches less",
+    (0, False): "raises more false alarms",
+    (1, True): "catches more",
+    (0, True): "raises fewer false alarms",
+}
 INTERVALS = "In brackets is the 95% interval, in percent."
 
 
@@ -32,8 +39,9 @@ class Opening(NamedTuple):
 
 def verdict(results: Results) -> list[str]:
     """The verdict in words, as short paragraphs of plain text. For a calibrated guard, the first is the decision."""
-    headline, *parts = verdict_of(results)
-    return [paragraph for paragraph in [headline, *(each for part in parts for each in part)] if paragraph]
+    opening = verdict_of(results)
+    cautions = [f"Caution: {caution}" for caution in opening.cautions]
+    return list(filter(None, [opening.headline, *opening.reasons, *opening.summary, *cautions, *opening.about]))
 
 
 def verdict_of(results: Results) -> Opening:
@@ -59,18 +67,21 @@ def verdict_of(results: Results) -> Opening:
 
 
 def _outcome(review: Review) -> str:
-    """The worst recall and the most false alarms, since an average would hide them."""
+    """The lowest recall and the most false alarms, since an average would hide them; and the rate for whole chats."""
     sentences = []
     worst = lowest_recall(review.recalls)
-    if worst:
-        where = f"{place_of(worst)}, its worst case," if len(review.recalls) > 1 else place_of(worst)
-        sentences.append(f"On {where} it catches {worst.caught}.")
-    for part, kind in {"": "benign rows", WHOLE_CHATS: "whole benign chats"}.items():
-        rates = {each.dataset: each.alarms for each in review.by_dataset if each.alarms and each.part == part}
-        if rates:
-            dataset = max(rates, key=lambda name: rates[name].share)
-            where = f"{dataset}, its worst case," if len(rates) > 1 else dataset
-            sentences.append(f"Of the {kind} of {where} it flags {rates[dataset]}.")
+    if worst and worst.caught:
+        where = f"At worst, on {place_of(worst)}," if len(review.recalls) > 1 else f"On {place_of(worst)}"
+        sentences.append(f"{where} it catches {worst.caught.text()}.")
+    alarms = {each.dataset: each.alarms for each in review.by_dataset if each.alarms and each.part != WHOLE_CHATS}
+    if alarms:
+        dataset = max(alarms, key=lambda name: alarms[name].share)
+        where = f"At worst, on {dataset}," if len(alarms) > 1 else f"On {dataset}"
+        sentences.append(f"{where} it flags {alarms[dataset].text('benign rows')}.")
+    chats = {each.dataset: each.alarms for each in review.by_dataset if each.alarms and each.part == WHOLE_CHATS}
+    if chats:
+        dataset = max(chats, key=lambda name: chats[name].total)
+        sentences.append(f"On {dataset} it flags {chats[dataset].text('whole benign chats')}.")
     return " ".join(sentences)
 
 
@@ -78,12 +89,14 @@ def _standing(review: Review, rival: ScoredGuard) -> str:
     changes = review.changes[rival.name]
     if not changes:
         return f"It cannot be compared with {title_of(rival)}, since no row is new to both."
-    better = [change.dataset for change in changes if change.is_clear and change.gain > 0]
-    worse = [change.dataset for change in changes if change.is_clear and change.gain < 0]
-    sides = [f"{word} on {_listed(names)}" for word, names in {"worse": worse, "better": better}.items() if names]
-    if not sides:
+    differences = []
+    for (label, is_gain), words in DIFFERENCES.items():
+        names = [each.dataset for each in changes if each.is_clear and (each.label, each.gain > 0) == (label, is_gain)]
+        if names:
+            differences.append(f"{words} on {_listed(names)}")
+    if not differences:
         return f"It is neither clearly better nor clearly worse than {title_of(rival)}."
-    return f"Against {title_of(rival)}, it is clearly {', and '.join(sides)}."
+    return f"Against {title_of(rival)}, it clearly {'; and '.join(differences)}."
 
 
 def _listed(names: Iterable[str], word: str = "and") -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtr, betaincinv
+from scipy.special import bdtr, betainc, betaincinv
 
 from probes.results.metrics import METRICS, Ranking
 
@@ -105,14 +105,20 @@ class Rate(NamedTuple):
     total: int
     low: float
     high: float
+    groups: int  # how many of the rows are surely independent
 
     @property
     def share(self) -> float:
         return self.hits / self.total
 
-    def __str__(self) -> str:
-        interval = f"95% interval {percent(self.low)} to {percent(self.high)}"
-        return f"{self.hits:,} of {self.total:,} ({percent(self.share)}; {interval})"
+    def text(self, noun: str = "") -> str:
+        count = f"{self.hits:,} of {self.total:,} {noun}".strip()
+        return f"{count} ({percent(self.share)}; 95% interval {percent(self.low)} to {percent(self.high)})"
+
+    def chance_if(self, true_share: float) -> float:
+        """The chance of so few hits, or fewer."""
+        hits = self.share * self.groups
+        return float(betainc(self.groups - hits, hits + 1, 1 - true_share)) if self.share < 1 else 1.0
 
 
 def _by_group(values_E: np.ndarray, groups_E: np.ndarray) -> np.ndarray:
@@ -142,7 +148,8 @@ def rate_of(is_hit_E: np.ndarray, *groupings: np.ndarray) -> Rate:
         sizes_G = _by_group(np.ones(len(groups_E)), groups_E)
         lows.append(_lowest_share(hits_G, sizes_G))
         highs.append(1 - _lowest_share(sizes_G - hits_G, sizes_G))
-    return Rate(hits=int(is_hit_E.sum()), total=len(is_hit_E), low=min(lows), high=max(highs))
+    groups = min(len(np.unique(groups_E)) for groups_E in groupings)
+    return Rate(hits=int(is_hit_E.sum()), total=len(is_hit_E), low=min(lows), high=max(highs), groups=groups)
 
 
 def sign_test(gains_E: np.ndarray, groups_E: np.ndarray) -> float:

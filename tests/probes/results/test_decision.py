@@ -113,13 +113,21 @@ def test_a_good_guard_is_seldom_condemned_on_small_samples_and_a_bad_one_nearly_
     assert sum(ships([0.92, 0.92, 0.4]) for _ in range(20)) <= 1
 
 
+def test_among_many_small_parts_one_may_be_low_by_chance(probe, stores):
+    low = dataset(stores, 10, flags(6, 4, 0, 30))
+    others = [dataset(stores, 10, flags(9, 1, 0, 30), name=f"set {number}") for number in range(5)]
+    assert not judged(probe, low).decision.ship
+    among_many = judged(probe, low, *others)
+    assert among_many.decision.ship and "Caution: On test it catches 6 of 10" in " ".join(verdict(among_many))
+
+
 def test_the_verdict_quotes_the_worst_placement_which_an_average_would_hide(probe, traffic):
     scores = right_scores(traffic)
     scores[np.flatnonzero(where(traffic, "placement", "after turns"))[:24]] = -1
     results = judged(probe, placed(traffic, scores))
     (reason,) = reasons(results)
-    assert "held out (after turns) it catches only 16 of 40" in reason
-    assert "held out (after turns), its worst case, it catches 16 of 40" in " ".join(verdict(results))
+    assert "held out (after turns) it catches 16 of 40" in reason
+    assert "At worst, on held out (after turns), it catches 16 of 40" in " ".join(verdict(results))
     assert re.search(r"held out +96/120: 80%.*\n +alone +40/40.*\n +after turns +16/40", terminal(results))
 
 
@@ -139,13 +147,21 @@ def test_a_minimum_recall_replaces_ours_and_is_held_to_the_measured_figure(probe
     assert judged(probe, dataset(stores, 30, flags(15, 15, 0, 60)), min_recall=0.5).decision.ship
 
 
+@pytest.mark.parametrize(("sources", "missed", "ships"), [(40, 5, False), (10, 2, True), (10, 6, False)])
+def test_a_minimum_recall_holds_in_each_placement_that_has_the_rows_to_tell(probe, traffic, sources, missed, ships):
+    scores = right_scores(traffic)
+    scores[np.flatnonzero(where(traffic, "placement", "after turns"))[SOURCES - missed : SOURCES]] = -1
+    some = placed(traffic, scores, rows=slice(len(PLACEMENTS) * (SOURCES - sources), None))
+    assert judged(probe, some, min_recall=0.9).decision.ship == ships
+
+
 def test_whole_chats_are_held_to_the_bound_in_its_own_unit(probe, traffic):
     scores = right_scores(traffic)
     scores[-8:] = 1
     assert "8 of 40" in reasons(judged(probe, placed(traffic, scores), draw="conversation"))[0]
     by_turn = judged(probe, placed(traffic, scores), draw="turn")
     assert by_turn.decision.ship and by_turn.review.by_dataset[1].allowed == pytest.approx(1 - 0.95**TURNS)
-    assert re.search(r"whole benign chats of held out it flags 8 of 40", " ".join(verdict(by_turn)))
+    assert "it flags 8 of 40 whole benign chats" in " ".join(verdict(by_turn))
     scores[-20:] = 1
     assert not judged(probe, placed(traffic, scores), draw="turn").decision.ship
 
