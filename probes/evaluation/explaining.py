@@ -79,7 +79,7 @@ def explain(
     step = math.ceil(len(columns) * opened.array("length")[shown].sum() / MOST_PIECES)
     if step > 1:
         notes.append(
-            f"Away from each flag or peak, about {step} tokens share a colour, that of the highest. "
+            f"Away from each flag or peak, about {step} tokens share a colour. "
             "To see every token, name fewer exchanges with --id."
         )
     cases = _cases(columns, opened, shown, step, chosen)

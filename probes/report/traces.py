@@ -131,8 +131,11 @@ class TokenScores:
         return np.column_stack([self.logit, self.line, self.rate, *shades])
 
     def look_of(self, piece: TextPiece) -> Look:
-        """A piece of several tokens shows their highest values."""
-        logit, line, rate, *shades = np.fmax.reduce(self._numbers[piece.start : piece.stop]).tolist()
+        """A piece of several tokens shows their highest score and rate. Their highest logit would overstate them."""
+        numbers = self._numbers[piece.start : piece.stop]
+        _, line, rate, _, *shades = np.fmax.reduce(numbers).tolist()
+        logit, _, _, logit_shade, *_ = numbers[numbers[:, 0].argsort()[len(numbers) // 2]].tolist()
+        shades = [logit_shade, *shades]
         # The styles colour by one letter's classes at a time: l for the logit, s for the score, f for the FNR.
         classes = [f"{view}{int(shade)}" for view, shade in zip("lsf", shades, strict=True) if not isnan(shade)]
         facts = []

@@ -35,10 +35,13 @@ class Finding(NamedTuple):
 
 
 class Decision(NamedTuple):
-    findings: list[Finding]  # the worst first
+    """Whether a guard should be shipped, and why."""
+
+    findings: list[Finding]  # each with its `text`, and whether it `blocks` the guard; the worst first
 
     @property
     def ship(self) -> bool:
+        """Whether nothing blocks the guard."""
         return not any(finding.blocks for finding in self.findings)
 
     @property
