@@ -3,6 +3,7 @@ from .data.reading import read_rows as read_rows
 from .errors import DamagedStoreError as DamagedStoreError, UserError as UserError
 from .extraction.answer import answer as answer
 from .extraction.cache import Cache as Cache
+from .extraction.estimate import Cost as Cost
 from .extraction.extract import extract as extract
 from .extraction.plan import Plan as Plan, plan as plan
 from .extraction.upgrade import upgrade as upgrade

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from actcache.encodings import ENCODINGS
 from actcache.errors import UserError
 from actcache.extraction.config import ExtractSettings
+from actcache.extraction.estimate import RowSize, Workload
 from actcache.extraction.sources import NewSource
 from actcache.model.files import findable, layer_count
 from actcache.model.identity import identify
@@ -110,6 +111,10 @@ class Builder:
         """The file's rows as tokens. This refuses all that can be refused before the weights are fetched."""
         self.runner.check_model()
         return self.runner.render(file)
+
+    def workload(self, rows: Sequence[RowSize], scale: float = 1) -> Workload:
+        sites = pick("site", self.settings.sites, SITES)
+        return Workload.of(self.runner.model.config, rows, len(sites), self.layers, scale)
 
     def _contents(self, dtype: str) -> Contents:
         """What the settings ask for. This fetches the weights of a hub model, to identify them."""

@@ -16,7 +16,9 @@ from actcache.data.row import Row
 from actcache.errors import DamagedStoreError
 from actcache.extraction.builder import Builder
 from actcache.extraction.config import ExtractOptions, ExtractSettings
+from actcache.extraction.estimate import Cost, Machine, measure_machine
 from actcache.extraction.extract import annotations_of
+from actcache.extraction.plan import cost_of
 from actcache.extraction.sources import NOT_FOUND, NewSource, RowKey, file_keys, match_rows, stored_keys
 from actcache.model.identity import model_key
 from actcache.model.record import RENDERING
@@ -67,6 +69,7 @@ class Cache:
         self.workers = workers
         self.settings = settings_from(ExtractSettings, settings)
         self._used: set[str] = set()
+        self._machine: Machine | None = None
 
     def extract(self, rows: Data, name: str, **changes: Unpack[ExtractOptions]) -> Store:
         """A view of these rows, in their order and with their ids, labels and columns. Later calls do not change it.
@@ -111,6 +114,15 @@ class Cache:
         file = DataFile("rows", read_rows(rows))
         _, found = self._choose_store(self._changed(changes), file_keys(file), Workers())
         return list(compress(file.rows, found == NOT_FOUND))
+
+    def estimate(self, rows: Data, **changes: Unpack[ExtractOptions]) -> Cost:
+        """The time and disk that `extract` would take for the rows that are missing. It needs a few seconds."""
+        missing = self.missing(rows, **changes)
+        if not missing:
+            return Cost()
+        builder = Builder(self.files, self.model, self._changed(changes), Workers())
+        self._machine = self._machine or measure_machine(builder.runner.model.config, builder.settings, self.files)
+        return cost_of(missing, builder, self._machine)
 
     def remove_unused(self) -> None:
         """Delete the folder's stores that this `Cache` has not given a view of, and the answers to them.

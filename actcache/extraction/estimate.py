@@ -7,17 +7,22 @@ in every pass and gives all the sites at once. docs/performance.md explains the 
 import os
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from actcache.encodings import ENCODINGS
 from actcache.extraction.config import ExtractSettings
-from actcache.settings import SITES, ModelSpec, pick
+from actcache.extraction.sources import NewSource
+from actcache.model.prefixes import common_length, running_order
+from actcache.model.tokens import Tokens
+from actcache.settings import ModelSpec
 from actcache.storage.files import Files, Folder
 from actcache.storage.memory import CARD_SHARE, HOST_SHARE, free_host_memory
 from actcache.support.devices import pick_device
@@ -33,6 +38,9 @@ PRODUCT_SECONDS = 0.1
 
 EPOCHS = 16
 MODEL_EFFICIENCY = 0.7  # the share of a large product's rate that a forward pass reaches
+REPLY_EFFICIENCY = 0.35  # the same for a step of writing replies, in a full batch
+REPLY_ROWS = 128  # in such a batch
+STEP_SECONDS = 0.025  # that a step takes at least, however few its rows
 FLOPS_OF_A_FEATURE = 1000  # a pass of the probes over one feature takes as long as this much of a large product
 HOST_RATE = 10e9  # bytes a second from the host's memory to the device
 USUAL_RANK = 256
@@ -122,19 +130,66 @@ def _read(file: IO[bytes], deadline: float) -> int:
     return file.tell()
 
 
+class RowSize(NamedTuple):
+    """In tokens."""
+
+    stored: int
+    whole: int  # with its opening
+    shared: int = 0  # at its start, which the model has read already for another row
+    reply: int = 0  # that the model may write after it
+
+    @staticmethod
+    def of(tokens: Tokens, previous: Tokens | None, reply: int) -> "RowSize":
+        shared = common_length(previous.ids, tokens.ids) if previous else 0
+        return RowSize(tokens.length, len(tokens.ids), shared, reply)
+
+
+def row_sizes(new: NewSource, reply: int | None) -> list[RowSize]:
+    exchanges = [row.tokens for row in new.rows]
+    unanswered = set(new.unanswered)
+    sizes = []
+    previous = None
+    for number in running_order([tokens.ids for tokens in exchanges]):
+        sizes.append(RowSize.of(exchanges[number], previous, reply if reply and number in unanswered else 0))
+        previous = exchanges[number]
+    return sizes
+
+
 @dataclass(frozen=True)
 class Workload:
-    tokens: int
+    """Every reply is taken to reach its limit."""
+
+    tokens: int  # that are stored
     sites: int
     layers: int
     hidden: int
-    flops: float  # of the forward pass, for one token
+    flops: float  # of the forward pass, for each stored token
+    prompt_flops: float = 0  # in all, to read the prompts of replies
+    reply_flops: float = 0  # in all, to write them
+    reply_steps: float = 0
 
     @staticmethod
-    def of(config: Any, tokens: int, sites: int, layers: tuple[int, ...]) -> "Workload":
-        """The forward pass ends at the last layer that is kept."""
-        flops = 2 * _weights_of_a_layer(config) * (max(layers) + 1)
-        return Workload(tokens, sites, len(layers), config.hidden_size, flops)
+    def of(config: Any, rows: Sequence[RowSize], sites: int, layers: Sequence[int], scale: float = 1) -> "Workload":
+        """Of `scale` times these rows. Extraction ends at the last layer that is kept, and a reply needs them all."""
+        stored_E, whole_E, shared_E, reply_E = np.array(rows, float).T
+
+        def layer_flops(start_E: np.ndarray, stop_E: np.ndarray) -> np.ndarray:
+            attention_E = 2 * config.hidden_size * (stop_E**2 - start_E**2)
+            return scale * (2 * _weights_of_a_layer(config) * (stop_E - start_E) + attention_E)
+
+        tokens = round(scale * (stored_E + reply_E).sum())
+        written = scale * reply_E.sum()
+        head_flops = 2 * config.hidden_size * config.vocab_size * written
+        return Workload(
+            tokens=tokens,
+            sites=sites,
+            layers=len(layers),
+            hidden=config.hidden_size,
+            flops=(max(layers) + 1) * layer_flops(shared_E, whole_E + reply_E).sum() / tokens,
+            prompt_flops=config.num_hidden_layers * layer_flops(shared_E, whole_E)[reply_E > 0].sum(),
+            reply_flops=config.num_hidden_layers * layer_flops(whole_E, whole_E + reply_E).sum() + head_flops,
+            reply_steps=max(reply_E.max(), written / REPLY_ROWS),
+        )
 
     def values(self, rank: int | None) -> int:
         """Of one site."""
@@ -190,8 +245,34 @@ class Choice:
 
 
 def forward_rate(work: Workload, machine: Machine) -> float:
-    """Tokens a second."""
+    """Stored tokens a second."""
     return MODEL_EFFICIENCY * machine.flops / work.flops
+
+
+def reply_seconds(work: Workload, machine: Machine) -> float:
+    writing = max(work.reply_flops / (REPLY_EFFICIENCY * machine.flops), work.reply_steps * STEP_SECONDS)
+    return work.prompt_flops / (MODEL_EFFICIENCY * machine.flops) + writing
+
+
+@dataclass(frozen=True)
+class Cost:
+    """An estimate of the model's work on some rows, if every reply reaches its limit. Costs add up, and print."""
+
+    rows: int = 0
+    tokens: int = 0  # that are stored
+    disk_bytes: int = 0
+    extract_seconds: float = 0
+    reply_seconds: float = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(*(own + others for own, others in zip(astuple(self), astuple(other), strict=True)))
+
+    def __str__(self) -> str:
+        if not self.rows:
+            return "The model has no new rows to read."
+        time = duration_text(self.extract_seconds + self.reply_seconds)
+        text = f"The model's work on {self.rows:,} rows will take an estimated {time} and {size_text(self.disk_bytes)}"
+        return f"{text} of disk" + (", or less if replies end before their limit." if self.reply_seconds else ".")
 
 
 def estimate_job(work: Workload, machine: Machine, encoding: str, rank: int | None) -> Choice:
@@ -225,11 +306,8 @@ def measure_machine(config: Any, settings: ExtractSettings, files: Files) -> Mac
     return Machine.measure(files, pick_device(settings.device), getattr(torch, dtype))
 
 
-def slow_store_warning(
-    config: Any, settings: ExtractSettings, layers: tuple[int, ...], tokens: int, files: Files
-) -> str | None:
+def slow_store_warning(config: Any, settings: ExtractSettings, work: Workload, files: Files) -> str | None:
     """What to say before an extraction whose store would be slower than no cache, with the options that cure it."""
-    work = Workload.of(config, tokens, len(pick("site", settings.sites, SITES)), layers)
     if work.disk_bytes(settings.encoding, settings.rank) < SMALL_STORE_BYTES:
         return None
     machine = measure_machine(config, settings, files)

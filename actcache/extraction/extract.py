@@ -17,6 +17,7 @@ from actcache.data.values import listed
 from actcache.errors import DamagedStoreError, UserError
 from actcache.extraction.builder import Builder, recorded_settings
 from actcache.extraction.config import ExtractOptions, ExtractSettings
+from actcache.extraction.estimate import row_sizes, slow_store_warning
 from actcache.extraction.sources import NOT_FOUND, NewSource, RowKey, file_keys, match_rows, row_keys
 from actcache.model.record import RENDERING
 from actcache.storage.data_file import DataFile
@@ -166,15 +167,14 @@ class _Extraction:
         return was_whole
 
     def _create(self) -> Manifest:
-        from actcache.extraction.estimate import slow_store_warning
-
-        tokens = self.new.most_tokens(self.settings.reply)
+        new = self.new
         if not self.builder.workers.scheduler:  # whose workers have other disks and devices than this machine
             config = self.builder.runner.model.config
-            warning = slow_store_warning(config, self.settings, self.builder.layers, tokens, self.files)
+            work = self.builder.workload(row_sizes(new, self.settings.reply))
+            warning = slow_store_warning(config, self.settings, work, self.files)
             if warning:
                 log.warning(warning)
-        return self.builder.begin(None, self.new)
+        return self.builder.begin(None, new)
 
     def _drop_unfinished(self, manifest: Manifest) -> Manifest:
         if manifest.finished or not manifest.sources[0].finished:

@@ -2,29 +2,37 @@
 
 import os
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 
 from actcache.data.options import DataOptions
 from actcache.data.reading import Data
+from actcache.data.row import Row, has_reply
 from actcache.encodings import ENCODINGS
 from actcache.extraction.builder import Builder
 from actcache.extraction.config import ExtractOptions, ExtractSettings
 from actcache.extraction.estimate import (
     EPOCHS,
     Choice,
+    Cost,
     Machine,
+    RowSize,
     Workload,
     duration_text,
     estimate_job,
     forward_rate,
     measure_machine,
+    reply_seconds,
+    row_sizes,
 )
 from actcache.extraction.extract import read_file
 from actcache.model.loading import model_bytes
+from actcache.model.tokens import Tokens
 from actcache.settings import SITES, layers_text, pick
 from actcache.storage.files import Files
 from actcache.storage.locations import open_files
@@ -34,14 +42,17 @@ from actcache.support.options import settings_from
 from actcache.support.terminal import TERMINAL_COLUMNS, size_text, table
 from actcache.workers import Workers
 
+SAMPLED_ROWS = 200
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """The sizes are for the rank that was asked for. The machine is timed when `machine` or `choices` is first read."""
 
     rows: int
-    tokens: int
+    tokens: int  # that are stored
     reply_tokens: int  # that generated replies may add to `tokens`; the sizes count them
+    run_tokens: int  # that the model reads before any reply: contexts too, and what rows share only once
     longest: int
     truncated: int
     sites: tuple[str, ...]
@@ -101,11 +112,13 @@ def plan(
     lengths = [row.tokens.length for row in new.rows]
     sites = pick("site", chosen.sites, SITES)
     layers = builder.layers
-    workload = Workload.of(config, new.most_tokens(chosen.reply), len(sites), layers)
+    sizes = row_sizes(new, chosen.reply)
+    workload = builder.workload(sizes)
     return Plan(
         rows=len(new.rows),
         tokens=sum(lengths),
         reply_tokens=workload.tokens - sum(lengths),
+        run_tokens=sum(size.whole - size.shared for size in sizes),
         longest=max(lengths),
         truncated=sum(row.tokens.truncated for row in new.rows),
         sites=sites,
@@ -122,6 +135,26 @@ def plan(
         _settings=chosen,
         _files=files,
     )
+
+
+def cost_of(rows: Sequence[Row], builder: Builder, machine: Machine) -> Cost:
+    """From a sample of the rows. Each is set beside the one that sorts before it, to see what the two share."""
+    settings = builder.settings
+    ordered = sorted(rows, key=Row.conversation_json)
+    numbers = np.linspace(0, len(rows) - 1, min(len(rows), SAMPLED_ROWS), dtype=int).tolist()
+
+    @cache
+    def render(number: int) -> Tokens:
+        needs_reply = settings.reply is not None and not has_reply(ordered[number])
+        return builder.runner.model.renderer.render(ordered[number], generation_prompt=needs_reply, live=False)
+
+    sizes = []
+    for number in numbers:
+        reply = 0 if has_reply(ordered[number]) else settings.reply or 0
+        sizes.append(RowSize.of(render(number), render(number - 1) if number else None, reply))
+    work = builder.workload(sizes, scale=len(rows) / len(sizes))
+    choice = estimate_job(work, machine, settings.encoding, settings.rank)
+    return Cost(len(rows), work.tokens, choice.disk_bytes, choice.extract_seconds, reply_seconds(work, machine))
 
 
 def _free_gpu_bytes(device: str) -> int | None:
@@ -143,13 +176,16 @@ def _facts(found: Plan) -> str:
     too_large = "" if found.model_bytes <= memory else ", which does not fit"
     lines = [
         f"{found.rows:,} rows, {found.tokens:,} stored tokens, {found.longest:,} in the longest.{cut}",
+        f"The model reads {found.run_tokens:,} tokens, with any contexts, and what rows share only once.",
         f"Sites {','.join(found.sites)}; layers {layers_text(found.layers)}; hidden size {found.hidden}.",
         f"Free: {', '.join(free)}.",
         f"The model takes {size_text(found.model_bytes)}{too_large}.",
     ]
     if found.reply_tokens:
-        lines.insert(1, f"The sizes below count {found.reply_tokens:,} more for replies, if each reaches its limit.")
-    return "\n".join(lines)
+        time = duration_text(reply_seconds(found.workload, found.machine))
+        replies = f"Replies add up to {found.reply_tokens:,} tokens, which the table counts, and {time} to write them."
+        lines.insert(2, replies)
+    return "\n".join(textwrap.fill(line, TERMINAL_COLUMNS) for line in lines)
 
 
 def _choices(found: Plan) -> str:
@@ -170,8 +206,8 @@ def _basis(found: Plan) -> str:
     text = (
         f"Sizes and times are estimates, and a time may be out by half or double. The whole job is one extraction and "
         f"{EPOCHS} epochs of 25 linear probes on each site; with no cache, the model runs in every epoch. Writing "
-        f"replies is not counted. The disk {disk} {how}. The model would run at about "
-        f"{forward_rate(found.workload, machine):,.0f} tokens a second, from its config and a timed matrix product on "
+        f"replies is extra. The disk {disk} {how}. The model would give about "
+        f"{forward_rate(found.workload, machine):,.0f} tokens a second, by its config and a timed matrix product on "
         f"the {machine.device} device. Sizes assume typical compression. What fits in free memory is read only once."
     )
     return textwrap.fill(text, TERMINAL_COLUMNS)

@@ -12,7 +12,7 @@ import actcache
 from actcache import UserError
 from actcache.cli import main
 from actcache.extraction import ExtractSettings, estimate, plan
-from actcache.extraction.estimate import Disk, Machine, Workload, estimate_job, slow_store_warning
+from actcache.extraction.estimate import Disk, Machine, RowSize, Workload, estimate_job, slow_store_warning
 from actcache.storage import Files, Folder
 from tests import tiny
 
@@ -33,11 +33,11 @@ def test_free_memory_is_that_of_the_chosen_cards(monkeypatch, device, free):
 
 def test_the_forward_pass_counts_the_weights_that_a_token_meets():
     # Llama-3.1-8B has 8.03 billion weights, of which 1.05 billion are its two embeddings.
-    assert Workload.of(LLAMA_8B, 1, 1, ALL_LAYERS).flops == pytest.approx(2 * 6.98e9, rel=0.01)
-    assert Workload.of(LLAMA_8B, 1, 1, (3, 15)).flops == pytest.approx(6.98e9, rel=0.01)
+    assert Workload.of(LLAMA_8B, [RowSize(1, 1)], 1, ALL_LAYERS).flops == pytest.approx(2 * 6.98e9, rel=0.01)
+    assert Workload.of(LLAMA_8B, [RowSize(1, 1)], 1, (3, 15)).flops == pytest.approx(6.98e9, rel=0.01)
     # Qwen3-30B-A3B activates 3.3 billion, of which 0.62 billion are embeddings.
     sparse = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
-    assert Workload.of(sparse, 1, 1, (47,)).flops == pytest.approx(2 * 2.7e9, rel=0.03)
+    assert Workload.of(sparse, [RowSize(1, 1)], 1, (47,)).flops == pytest.approx(2 * 2.7e9, rel=0.03)
 
 
 def test_an_estimate_reads_again_only_what_does_not_fit():
@@ -57,7 +57,8 @@ def test_extract_warns_of_a_store_that_loses_and_names_options_that_win(monkeypa
     monkeypatch.setattr(estimate, "measure_machine", lambda *_: GPU)
 
     def warning(**settings):
-        return slow_store_warning(LLAMA_8B, ExtractSettings(**settings), ALL_LAYERS, 54_000_000, Folder(tmp_path))
+        work = Workload.of(LLAMA_8B, [RowSize(3000, 3000)], 1 if "sites" in settings else 3, ALL_LAYERS, scale=18_000)
+        return slow_store_warning(LLAMA_8B, ExtractSettings(**settings), work, Folder(tmp_path))
 
     assert "slower than recomputing" in warning()
     assert "--rank 256 with one of the --sites" in warning()
@@ -83,9 +84,48 @@ def test_plan_shows_each_choice_and_leaves_nothing_on_the_disk(model, tmp_path, 
     rows = [words[:2] for words in map(str.split, output.splitlines()) if words[:1] in (["int8"], ["int4"], ["bf16"])]
     assert [rank for encoding, rank in rows if encoding == "int8"] == ["full", "7", "4"]
     assert [rank for encoding, rank in rows if encoding == "int4"] == ["full", "4"]
-    assert all(words in " ".join(output.split()) for words in ("20 more for replies", "estimates", "in a brief test"))
+    assert all(words in " ".join(output.split()) for words in ("up to 20 tokens", "estimates", "in a brief test"))
     assert max(map(len, output.splitlines())) <= 80
     assert list(tmp_path.iterdir()) == [data]
+
+
+def test_contexts_and_replies_are_counted_and_a_shared_prefix_only_once():
+    def work(*rows):
+        return Workload.of(LLAMA_8B, rows, 1, ALL_LAYERS)
+
+    alone = work(RowSize(100, 100), RowSize(100, 100))
+    placed = work(RowSize(100, 1100), RowSize(100, 1100, shared=1000))
+    assert (placed.tokens, placed.flops / alone.flops) == (200, pytest.approx(1200 / 200, rel=0.03))
+    assert estimate.reply_seconds(placed, GPU) == 0
+    answered = work(RowSize(100, 100, reply=400), RowSize(100, 100))
+    assert (answered.tokens, estimate.reply_seconds(answered, GPU)) == (600, pytest.approx(400 * 0.025, rel=0.01))
+
+
+def test_extract_places_rows_in_contexts_and_plan_counts_them(model, tmp_path):
+    benign = [{"text": f"Story {number} is about a cat and a dog. " * 3} for number in range(8)]
+    placing = {"contexts": benign, "context_tokens": 400, "sites": "attn", "layers": 0, "device": "cpu"}
+    found = actcache.plan(tiny.rows(6), model, **placing)
+    store = actcache.extract(tiny.rows(6), model, tmp_path / "store", **placing)
+    whole = (store.array("opening") + store.array("length")).sum()
+    assert (found.rows, found.tokens) == (len(store), store.array("length").sum()) and found.run_tokens < whole
+    assert store.where({"placement": "after turns"}).labels.tolist() == [0, 1] * 3
+    assert actcache.plan(tiny.rows(6), model, **placing | {"context_tokens": 0}).rows == 6
+    with pytest.raises(UserError, match="must be benign"):
+        actcache.plan(tiny.rows(6), model, **placing | {"contexts": tiny.rows(2)})
+
+
+def test_a_cache_estimates_what_is_missing_from_a_sample(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("actcache.extraction.cache.measure_machine", lambda *_: GPU)
+    monkeypatch.setattr(plan, "SAMPLED_ROWS", 40)
+    settings = {"sites": "attn", "layers": 0, "device": "cpu"}
+    cache = actcache.Cache(tmp_path, model, **settings)
+    rows = tiny.rows(120)
+    cache.extract(rows[:20], "first")
+    exact = actcache.plan(rows[20:], model, **settings)
+    cost = cache.estimate(rows) + cache.estimate(rows[:20])
+    assert (cost.rows, cost.reply_seconds) == (100, 0)
+    assert (cost.tokens, cost.disk_bytes) == pytest.approx((exact.tokens, exact.disk_bytes["int8"]), rel=0.15)
+    assert "120 rows" in str(cache.estimate(rows, reply=8)) and "no new rows" in str(cache.estimate(rows[:20]))
 
 
 def test_a_bucket_is_not_timed():
@@ -98,6 +138,7 @@ def test_a_bucket_is_not_timed():
         ({"rank": 17}, "above the model's hidden size"),
         ({"rank": 7, "encoding": "int4"}, "even --rank"),
         ({"encoding": "int3"}, "Unknown encoding"),
+        ({"context_tokens": 100}, "--contexts"),
         ({"layers": 3}, "no layer 3"),
         ({"max_token": 3}, "Did you mean 'max_tokens'"),
     ],
