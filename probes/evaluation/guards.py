@@ -65,7 +65,7 @@ def evaluate_guard(
         min_recall: The share that it must catch in every dataset, placement and category.
     """
     settings = EvalSettings(by=by, min_recall=min_recall, device=device)
-    stores = [*held_out, *tests]
+    stores = [store for store in [*held_out, *tests] if len(store)]
     for column in settings.columns:
         check_column(stores, column)
     probes = load(guard)

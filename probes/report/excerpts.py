@@ -250,7 +250,7 @@ def _draw_quotes(probe: Probe, calibration: Calibration, stores: Sequence[Store]
         excerpts.update(zip(keys, _quoted(probe, view, [MOST_TOKENS] * len(view), device), strict=True))
     quotes = []
     for draw in draws:
-        side = {-1: "below", 0: "at", 1: "above"}[np.sign(draw["score"] - threshold)]
+        side = "above" if draw["score"] > threshold else "below" if draw["score"] < threshold else "at"
         facts = f"score {draw['score']:.2f}, {side} the threshold, in {draw['store']}"
         quotes.append(Quote(None, draw["id"], facts, excerpts.get((draw["store"], draw["id"]), [])))
     return quotes

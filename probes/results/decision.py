@@ -56,6 +56,7 @@ def decide(review: Review, by: Sequence[str], min_recall: float | None) -> Decis
         *_low_recall(review, min_recall),
         *_weak_values(review, by, min_recall or LEAST_RECALL),
         *_false_alarms(review),
+        *_alarming_parts(review),
         *_regressions(review),
         *_costly_rows(review),
         *_matched_by_baselines(review),
@@ -70,6 +71,10 @@ def place_of(rates: Rates) -> str:
 def lowest_recall(parts: Iterable[Rates]) -> Rates | None:
     with_positives = [(rates.caught.share, rates.caught.high, rates) for rates in parts if rates.caught]
     return min(with_positives, key=lambda each: each[:2])[2] if with_positives else None
+
+
+def _by_length(review: Review) -> list[Rates]:
+    return [rates._replace(part=f"{rates.part} tokens") for rates in review.by_length]
 
 
 def _examples(ids: Sequence[str]) -> str:
@@ -172,9 +177,8 @@ def _low_recall(review: Review, min_recall: float | None) -> Iterator[Finding]:
     """A finding for each dataset at most, about its worst part."""
     least = LEAST_RECALL if min_recall is None else min_recall
     main = [rates for rates in [*review.by_placement, *review.by_category, *review.by_dataset] if rates.caught]
-    lengths = [rates._replace(part=f"{rates.part} tokens") for rates in review.by_length]
     too_low = [rates for rates in main if _is_too_low(rates, min_recall, len(main))]
-    clearly_low = [rates for rates in lengths if rates.caught and rates.caught.high < least]
+    clearly_low = [rates for rates in _by_length(review) if rates.caught and rates.caught.high < least]
     doubtful = [rates for rates in main if rates.caught and rates.caught.share < least]
     for dataset in review.names:
         for parts in (too_low, clearly_low, doubtful):
@@ -236,6 +240,15 @@ def _false_alarms(review: Review) -> Iterator[Finding]:
         elif rates.alarms.low > fpr:
             advice = "To bound whole chats, set the threshold on whole chats of your traffic."
             yield Finding(f"{fact}. That is within {bound}. {advice}", False, rates.alarms.share)
+
+
+def _alarming_parts(review: Review) -> Iterator[Finding]:
+    """A dataset can be within the bound although one kind of row in it is not."""
+    reported = {rates.dataset for rates in review.by_dataset if _exceeds_bound(rates)}
+    for rates in [*review.by_placement, *_by_length(review)]:
+        if rates.alarms and _exceeds_bound(rates) and rates.dataset not in reported:
+            fact = f"On {place_of(rates)} it flags {rates.alarms.text('benign rows')}"
+            yield Finding(f"{fact}. Traffic with more such rows would break its bound.", False, rates.alarms.share)
 
 
 def _costly_rows(review: Review) -> Iterator[Finding]:

@@ -109,7 +109,7 @@ def outcomes(guard: ScoredGuard, dataset: Scored) -> pd.DataFrame:
         "row": np.concatenate([np.arange(size) for size in sizes]),
         "id": dataset.ids,
         "label": guard.labels(dataset),
-        "placement": [placement or ALONE for placement in dataset.texts("placement")],
+        "placement": [each if each in (*PLACEMENTS, CONTEXT) else ALONE for each in dataset.texts("placement")],
         "source": dataset.texts("placed_row"),
         "context": dataset.texts("placed_in"),
         "group": dataset.groups,

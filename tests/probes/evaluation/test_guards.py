@@ -14,6 +14,7 @@ import probes
 from actcache import UserError
 from probes.bank.scoring import score_store, trace_store
 from probes.cli import main
+from probes.core import Target
 from probes.evaluation import evaluate_guard
 from probes.report import excerpts, guard_files, report_page, terminal
 from tests import tiny
@@ -138,7 +139,33 @@ def test_rows_that_the_guard_has_met_are_left_out_of_its_figures(guard, stores):
     results = probes.evaluate(guard, [stores["train"], stores["test"]], device="cpu")
     assert results.review.rows["dataset"].unique().tolist() == ["test"]
     assert "96 of the 96 rows of train" in results.warnings[0]
-    assert not probes.evaluate(guard, stores["train"], device="cpu").decision.ship
+    all_met = probes.evaluate(guard, stores["train"], by="language", device="cpu")
+    assert not all_met.decision.ship and "not tested on any" in Page(report_page(all_met)).text
+
+
+def test_lent_positives_count_once_under_their_own_name(guard, views):
+    (lender,) = views["tests"]
+    benign = [of_class(store, 0, f"benign {number}") for number, store in enumerate(views["held_out"])]
+    for stores in (benign, [*benign, lender]):
+        review = probes.evaluate(guard, stores, positives=lender, device="cpu").review
+        assert [(rates.dataset, rates.caught.total) for rates in review.recalls] == [("more.jsonl", 20)]
+        (misses,) = (quotes for quotes in excerpts.mistake_quotes(review, "cpu") if "Misses" in quotes.title)
+        assert all("ZEBRA" in "".join(text for text, _ in quote.excerpts[0].stretches) for quote in misses.first)
+
+
+def test_a_guard_for_each_category_has_one_report(guard, model, tmp_path):
+    rows = [row | {"kind": row["language"] if row["label"] else None} for row in tiny.rows(90, seed=5)]
+    store = actcache.extract(rows, model, tmp_path / "kinds.zarr", sites="attn", device="cpu")
+    shared = replace(guard, calibration=guard.calibration | {"guard": "both"})
+    kinds = ("French", "English")
+    members = [replace(shared, name=kind, target=Target(category_column="kind", category=kind)) for kind in kinds]
+    train, benign, test = (store.select(np.arange(first, first + 30)) for first in (0, 30, 60))
+    results = evaluate_guard(
+        members, held_out=[test], training=[train], calibration=[benign], previous=guard, device="cpu"
+    )
+    assert [(rates.part, rates.caught.total) for rates in results.review.by_category] == [("French", 8), ("English", 7)]
+    assert [change.gain for change in results.review.changes["previous"]] == [0, 0]
+    assert "By category" in Page(guard_files(results)["report.html"]).text
 
 
 def test_rows_of_which_nothing_is_read_pass(guard, views, tmp_path):

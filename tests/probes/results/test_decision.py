@@ -155,6 +155,13 @@ def test_a_minimum_recall_holds_in_each_placement_that_has_the_rows_to_tell(prob
     assert judged(probe, some, min_recall=0.9).decision.ship == ships
 
 
+def test_false_alarms_that_gather_in_one_placement_are_a_caution(probe, traffic):
+    scores = right_scores(traffic)
+    scores[np.flatnonzero(where(traffic, "placement", "alone"))[-8:]] = 1
+    results = judged(probe, placed(traffic, scores))
+    assert results.decision.ship and "Caution: On held out (alone) it flags 8 of 40" in " ".join(verdict(results))
+
+
 def test_whole_chats_are_held_to_the_bound_in_its_own_unit(probe, traffic):
     scores = right_scores(traffic)
     scores[-8:] = 1
