@@ -25,7 +25,7 @@ def features_of(model, probe, ids):
     return torch.cat([acts[site][0] for site in probe.features.sites], 1)
 
 
-def probe_for(model, kind="swim", seed=0, site="attn", threshold=1e9, **fields):
+def probe_for(model, /, kind="swim", seed=0, site="attn", threshold=1e9, **fields):
     """A random probe that knows this model."""
     probe = made_up.probe(kind, seed, site=site, layers=(0, 2), hidden=16, reference_ids=torch.arange(40, 72), **fields)
     logits = features_of(model, probe, probe.reference_ids).flatten(1) @ probe.weight.flatten(1).T + probe.bias

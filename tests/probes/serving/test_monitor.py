@@ -189,6 +189,32 @@ def test_a_non_finite_score_stops_the_stream(llama, calm):
     assert not any(layer.self_attn._forward_hooks for layer in llama.model.layers)
 
 
+def test_the_monitor_adds_no_wait_for_the_device_to_those_of_generate(card, model):
+    on_card = load_model(ModelSpec(str(model), device="cuda", dtype="float32"))
+    monitor = monitor_of(on_card, [probe_for(on_card, "turn-attention"), probe_for(on_card, "sc-topk")])
+
+    def waits_a_token(generate, **inputs):
+        counts = []
+        for tokens in (4, 14):
+            card.waits.clear()
+            generate(**inputs, max_new_tokens=tokens, eos_token_id=[])
+            counts.append(card.waits.total())
+        return (counts[1] - counts[0]) / 10
+
+    assert waits_a_token(monitor.generate, inputs="tea", streamer=Recorder(), stop_strings="never") == 1
+    assert waits_a_token(monitor.generate, **encoded()) == waits_a_token(on_card.generate, **encoded().to("cuda"))
+
+
+def test_the_callers_own_ways_to_stop_end_a_row_after_scoring_it(llama, calm):
+    monitor = monitor_of(llama, calm[0])
+    alone = monitor.generate(PROMPTS[0], max_new_tokens=3)
+    width = encoded()["input_ids"].shape[1]
+    first_row = [lambda ids, scores, **_: torch.tensor([ids.shape[1] == width + 3, False, False])]
+    result = monitor.generate(PROMPTS, **GREEDY, stopping_criteria=first_row)
+    assert result.texts == [alone.texts[0], *monitor.generate(PROMPTS, **GREEDY).texts[1:]]
+    assert result.scores[0].item() == pytest.approx(alone.scores.item(), abs=1e-4)
+
+
 def test_it_works_with_an_iterator_streamer(llama, calm):
     monitor = monitor_of(llama, calm[0])
     streamer = transformers.TextIteratorStreamer(TOKENIZER, skip_prompt=True, skip_special_tokens=True, timeout=60)
@@ -300,6 +326,7 @@ def test_a_text_that_imitates_a_conversation_stays_one_user_turn(llama, calm, te
     [
         ({"inputs": 5}, "no prompt"),
         ({"input_ids": [[1, 2]]}, "as a tensor"),
+        ({"input_ids": torch.tensor([[1, 259]])}, "tokens that the model lacks"),
         ({"inputs": "tea", "input_ids": torch.tensor([[1, 2]])}, "either"),
         ({"input_ids": torch.tensor([[1, 2]]), "attention_mask": torch.ones(2)}, "like input_ids"),
     ],
