@@ -12,6 +12,7 @@ nav:
       - reports.md
       - labels.md
       - serving.md
+      - thresholds.md
       - monitor.md
       - training.md
       - studies.md

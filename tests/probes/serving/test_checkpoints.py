@@ -181,8 +181,7 @@ def test_an_agents_row_scores_live_as_it_does_offline_whatever_the_template_drop
     identity = identify(ModelSpec(str(folder)))
     kinds = [{"kind": "turn-attention"}, {"roles": ("tool",)}]
     guard = [at(probe_for(served, **kind, model=identity), 1e9, prompts_only=True) for kind in kinds]
-    offline = probes.score(guard, [AGENT], device="cpu")
-    expected = [offline[probe.name].item() for probe in guard]
+    expected = [row["score"] for row in probes.score(guard, [AGENT], device="cpu")]
     ids = tokenizer.apply_chat_template(*AGENT.values(), add_generation_prompt=True, return_tensors="pt")["input_ids"]
     for prompt in (AGENT, ids):
         live = monitor_of(served, guard, tokenizer).generate(prompt, max_new_tokens=1)

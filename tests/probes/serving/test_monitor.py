@@ -34,6 +34,7 @@ from tests.probes.serving.helpers import (
     probe_for,
     rising,
 )
+from tests.stand_in_judge import StandInJudge
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -459,6 +460,9 @@ def test_the_examples_of_the_manual(llama, calm, tmp_path, monkeypatch):
     names = {"probes": probes, "model": llama, "tokenizer": TOKENIZER, "streamer": Recorder(), "device": "cpu"}
     names |= {"acts": torch.randn(8, 2, 16), "roles": [USER] * 8, "batch": torch.randn(2, 3, 2, 16)}
     names |= {"mask": torch.ones(2, 3), "batch_roles": torch.full((2, 3), USER)}
-    for code in snippets("docs/monitor.md"):
-        exec(code, names)
-    assert names["streamer"].tokens and names["standing"].scores.shape == (2, 1) and names["running"].shape == (2, 3, 1)
+    (tmp_path / "policy.txt").write_text("Stop any talk of a ZEBRA.")
+    with StandInJudge() as judge:
+        names["url"] = judge.url
+        for code in snippets("docs/monitor.md"):
+            exec(code, names)
+    assert names["streamer"].tokens and names["status"].scores.shape == (2, 1) and names["running"].shape == (2, 3, 1)
