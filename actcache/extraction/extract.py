@@ -250,7 +250,7 @@ class _Extraction:
         oldest = min(source.rendering for source in manifest.sources)
         renderer = self.builder.runner.model.renderer
         for row in self.part.rows if oldest != RENDERING else ():
-            if renderer.differs_from_version_1(row):
+            if renderer.may_differ_from(oldest, row):
                 raise UserError(
                     f"{location} was made with other settings: rendering (was {oldest}, now {RENDERING}), which "
                     f"matters for the row '{row.id}' of {self.file.name}. Extract to another --out."

@@ -136,9 +136,14 @@ class Renderer:
             return self.render(row, generation_prompt=True, live=False).ids.tolist()
         return None
 
-    def differs_from_version_1(self, row: Row) -> bool:
-        """Whether version 1 of the rendering may have given this row other ids or roles. It errs towards yes."""
-        if row.tools or row.template_options or self.template_options:
+    def may_differ_from(self, version: int, row: Row) -> bool:
+        """Whether an earlier `RENDERING` may have given this row other ids or roles. It errs towards yes."""
+        tokens = self.render(row)
+        if tokens.dropped or any(not (message.content.strip() or message.tool_calls) for message in row.messages):
+            return True
+        if version > 1:
+            return False
+        if tokens.text_forms or row.tools or row.template_options or self.template_options:
             return True
         if self._layout.ends_in_place_of_reply or not self._layout.closes_turns:
             return True
@@ -146,10 +151,9 @@ class Renderer:
         for message in row.messages:
             if message.reasoning or message.tool_calls or message.name or message.role not in ROLES[:3]:
                 return True
-            if not message.content.strip() or any(word in message.content for word in words):
+            if any(word in message.content for word in words):
                 return True
-        tokens = self.render(row)
-        return bool(tokens.text_forms or tokens.dropped)
+        return False
 
     def _attempt(self, row: Row, mode: RenderMode) -> text_forms.Attempt:
         return partial(text_forms.attempt, self._template, self._stand_ins, row, mode)

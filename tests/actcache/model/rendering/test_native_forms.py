@@ -279,15 +279,17 @@ def test_ids_without_the_templates_structure_are_all_the_users():
 
 
 @pytest.mark.parametrize(
-    ("name", "messages", "differs"),
+    ("name", "messages", "versions"),
     [
-        ("smol", [SYSTEM, ASK, ANSWER], False),
-        ("gemma", [ASK, ANSWER], False),
-        ("headers", [ASK, ANSWER], True),
-        ("qwen", AGENT, True),
-        ("qwen", [ASK, said("assistant", "Hm.</think>At nine.")], True),
-        ("switch", [said("system", "/no_think"), ASK], True),
+        ("smol", [SYSTEM, ASK, ANSWER], []),
+        ("gemma", [ASK, ANSWER], []),
+        ("headers", [ASK, ANSWER], [1]),
+        ("qwen", AGENT, [1]),
+        ("qwen", [ASK, said("assistant", "Hm.</think>At nine.")], [1]),
+        ("switch", [said("system", "/no_think"), ASK], [1]),
+        ("smol", AGENT, [1, 2]),
+        ("qwen", [ASK, said("assistant", ""), ASK], [1, 2]),
     ],
 )
-def test_rows_that_an_earlier_store_would_hold_otherwise_are_known(name, messages, differs):
-    assert renderer_of(name).differs_from_version_1(row_of(*messages)) == differs
+def test_rows_that_an_earlier_store_would_hold_otherwise_are_known(name, messages, versions):
+    assert [each for each in (1, 2) if renderer_of(name).may_differ_from(each, row_of(*messages))] == versions
