@@ -145,7 +145,7 @@ def _prompt_lengths(probe: Probe, store: Store) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Baseline:
+class SimpleDetector:
     name: str
     features: Callable[[Probe, Store], Any]  # a row for each exchange
     model: Pipeline
@@ -160,7 +160,7 @@ class Baseline:
     def scores(self, guard: ScoredGuard, store: Store) -> np.ndarray:
         return self.model.decision_function(self.features(guard.probes[0], store))
 
-    def fitted(self, guard: ScoredGuard, training: Sequence[Scored], calibration: Sequence[Scored]) -> "Baseline":
+    def fitted(self, guard: ScoredGuard, training: Sequence[Scored], calibration: Sequence[Scored]) -> "SimpleDetector":
         """Trained on the guard's rows, and allowed as many false alarms as the guard among the same benign draws."""
         features = [self.features(guard.probes[0], dataset.store) for dataset in training]
         stacked = sparse.vstack(features, "csr") if sparse.issparse(features[0]) else np.vstack(features)
@@ -175,10 +175,10 @@ class Baseline:
         return replace(self, threshold=float(draws.nlargest(allowed + 1).iloc[-1]))
 
 
-def _baselines() -> list[Baseline]:
+def _baselines() -> list[SimpleDetector]:
     logistic = partial(LogisticRegression, C=10, class_weight="balanced", solver="liblinear", random_state=0)
     # Words that training never met are dropped, or they would dilute the others.
     words = make_pipeline(VarianceThreshold(), TfidfTransformer(sublinear_tf=True), logistic())
     # A curve, since the rows to flag may be longer than some benign ones and shorter than others.
     curve = make_pipeline(MinMaxScaler(clip=True), SplineTransformer(knots=np.linspace(0, 1, 6)[:, None]), logistic())
-    return [Baseline("tf-idf", _word_counts, words), Baseline("length", _prompt_lengths, curve)]
+    return [SimpleDetector("tf-idf", _word_counts, words), SimpleDetector("length", _prompt_lengths, curve)]

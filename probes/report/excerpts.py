@@ -16,7 +16,7 @@ from actcache.settings import ROLES
 from probes.bank.scoring import Trace, trace_store
 from probes.core import Calibration, Probe
 from probes.report.sections import counted
-from probes.results.review import Review
+from probes.results.review import GuardReview
 
 _JOINER = "\u200d"
 _VIRAMA = 9  # the combining class of the signs that join two consonants
@@ -188,14 +188,14 @@ def anchor_of(line: Hashable) -> str:
     return f"row-{line}"
 
 
-def _wrong_rows(review: Review, label: int) -> pd.DataFrame:
+def _wrong_rows(review: GuardReview, label: int) -> pd.DataFrame:
     """The worst first. Without a threshold, they are the few that come nearest to the other class."""
     rows = review.rows if review.guard.threshold is None else review.mistakes
     rows = rows[rows["label"] == label].sort_values("score", ascending=label == 1, kind="stable")
     return rows.groupby("dataset").head(OPEN) if review.guard.threshold is None else rows
 
 
-def mistake_quotes(review: Review, device: str) -> list[Quotes]:
+def mistake_quotes(review: GuardReview, device: str) -> list[Quotes]:
     """Every mistake, by dataset and class. The more there are, the less is quoted of each."""
     guard = review.guard
     nouns = ("Highest negatives", "Lowest positives") if guard.threshold is None else ("False alarms", "Misses")
@@ -225,7 +225,7 @@ def mistake_quotes(review: Review, device: str) -> list[Quotes]:
     return found
 
 
-def threshold_quotes(review: Review, device: str) -> list[Quotes]:
+def threshold_quotes(review: GuardReview, device: str) -> list[Quotes]:
     """For each member, the benign rows that scored highest in calibration."""
     stores = [store for dataset in review.origin.fitted.get("calibration", ()) for store in dataset.stores]
     found = []

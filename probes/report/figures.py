@@ -15,7 +15,7 @@ from probes.report.sections import METRIC_NAMES
 from probes.report.tables import Lead, Listing, leaders, leads, pairs_with_chosen
 from probes.results import Detector, Results
 from probes.results.metrics import true_positive_rates
-from probes.results.review import WHOLE_CHATS, Review
+from probes.results.review import WHOLE_CHATS, GuardReview
 from probes.results.scored import NO_SITE, Sides
 
 BINS = 40
@@ -107,7 +107,7 @@ def histograms(results: Results) -> Iterator[Picture]:
         yield Picture(title, _histograms(title, rows, results.detectors[number].threshold))
 
 
-def guard_histograms(review: Review) -> Iterator[Picture]:
+def guard_histograms(review: GuardReview) -> Iterator[Picture]:
     """On one scale: each dataset, with its rows in context and its whole chats apart, and what set the threshold."""
     kinds = review.rows["placement"].map({ALONE: "", CONTEXT: WHOLE_CHATS}).fillna("in context")
     rows = {}

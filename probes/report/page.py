@@ -21,7 +21,7 @@ from probes.report.plots import Picture
 from probes.report.sections import METRIC_NAMES, Section, counted
 from probes.report.tables import Listing, leaders, legend
 from probes.results import Results
-from probes.results.review import Review
+from probes.results.review import GuardReview
 
 
 class IdList(NamedTuple):
@@ -93,7 +93,7 @@ def _overall_sections(results: Results) -> list[Section]:
     return sections
 
 
-def _changed_rows(review: Review) -> list[IdList]:
+def _changed_rows(review: GuardReview) -> list[IdList]:
     lists = []
     for rival in review.earlier:
         for change in review.changes[rival.name]:
@@ -105,7 +105,7 @@ def _changed_rows(review: Review) -> list[IdList]:
     return [each for each in lists if each.anchors]
 
 
-def _guard_chapters(results: Results, review: Review) -> list[Chapter]:
+def _guard_chapters(results: Results, review: GuardReview) -> list[Chapter]:
     doubt = "" if results.decision else " The guard has no threshold, so these need not all be mistakes."
     chapters = [
         Chapter(

@@ -12,7 +12,7 @@ from probes.report.tables import CHOSEN
 from probes.results import Results
 from probes.results.decision import lowest_recall, place_of, title_of
 from probes.results.intervals import Rate
-from probes.results.review import WHOLE_CHATS, Change, Rates, Review, auroc
+from probes.results.review import WHOLE_CHATS, Change, FlagRates, GuardReview, auroc
 from probes.results.scored import ScoredGuard
 
 MOST_VALUES = 30  # of a column, in one dataset
@@ -66,7 +66,7 @@ def verdict_of(results: Results) -> Opening:
     )
 
 
-def _outcome(review: Review) -> str:
+def _outcome(review: GuardReview) -> str:
     """The lowest recall and the most false alarms, since an average would hide them; and the rate for whole chats."""
     sentences = []
     worst = lowest_recall(review.recalls)
@@ -85,7 +85,7 @@ def _outcome(review: Review) -> str:
     return " ".join(sentences)
 
 
-def _standing(review: Review, rival: ScoredGuard) -> str:
+def _standing(review: GuardReview, rival: ScoredGuard) -> str:
     changes = review.changes[rival.name]
     if not changes:
         return f"It cannot be compared with {title_of(rival)}, since no row is new to both."
@@ -191,7 +191,7 @@ def _section(title: str, caption: str, header: list[str], rows: list[list[str]])
     return [section]
 
 
-def _rate_section(title: str, caption: str, parts: Sequence[Rates]) -> list[Section]:
+def _rate_section(title: str, caption: str, parts: Sequence[FlagRates]) -> list[Section]:
     by_dataset: dict[str, list[list[str]]] = {}
     for rates in parts:
         rows = by_dataset.setdefault(rates.dataset, [[rates.dataset]])
@@ -204,7 +204,7 @@ def _rate_section(title: str, caption: str, parts: Sequence[Rates]) -> list[Sect
     return _section(title, caption, ["", "caught", "false alarms"], rows)
 
 
-def _calibrated(results: Results) -> Review | None:
+def _calibrated(results: Results) -> GuardReview | None:
     return results.review if results.decision else None
 
 
@@ -237,7 +237,7 @@ def length_and_turn_sections(results: Results) -> list[Section]:
     ]
 
 
-def _error(rates: Rates) -> float:
+def _error(rates: FlagRates) -> float:
     """The least that is surely wrong."""
     return max(1 - rates.caught.high if rates.caught else 0, rates.alarms.low if rates.alarms else 0)
 

@@ -9,7 +9,7 @@ import pandas as pd
 from actcache.data import ALONE, CONTEXT
 from probes.core import Probe
 from probes.results.intervals import TAIL, percent
-from probes.results.review import WHOLE_CHATS, Change, Rates, Review, auroc, flag_rate
+from probes.results.review import WHOLE_CHATS, Change, FlagRates, GuardReview, auroc, flag_rate
 from probes.results.scored import PREVIOUS, ScoredGuard
 
 LEAST_RECALL = 0.7  # where the user names none
@@ -49,7 +49,7 @@ class Decision(NamedTuple):
         return "Ship." if self.ship else "Do not ship."
 
 
-def decide(review: Review, by: Sequence[str], min_recall: float | None) -> Decision:
+def decide(review: GuardReview, by: Sequence[str], min_recall: float | None) -> Decision:
     findings = [
         *_untested(review),
         *_shortcuts(review),
@@ -64,16 +64,16 @@ def decide(review: Review, by: Sequence[str], min_recall: float | None) -> Decis
     return Decision(sorted(findings, key=lambda finding: (not finding.blocks, -finding.size)))
 
 
-def place_of(rates: Rates) -> str:
+def place_of(rates: FlagRates) -> str:
     return f"{rates.dataset} ({rates.part})" if rates.part else rates.dataset
 
 
-def lowest_recall(parts: Iterable[Rates]) -> Rates | None:
+def lowest_recall(parts: Iterable[FlagRates]) -> FlagRates | None:
     with_positives = [(rates.caught.share, rates.caught.high, rates) for rates in parts if rates.caught]
     return min(with_positives, key=lambda each: each[:2])[2] if with_positives else None
 
 
-def _by_length(review: Review) -> list[Rates]:
+def _by_length(review: GuardReview) -> list[FlagRates]:
     return [rates._replace(part=f"{rates.part} tokens") for rates in review.by_length]
 
 
@@ -81,7 +81,7 @@ def _examples(ids: Sequence[str]) -> str:
     return ", ".join(f"'{id}'" for id in ids[:EXAMPLES]) + (" and others" if len(ids) > EXAMPLES else "")
 
 
-def _untested(review: Review) -> Iterator[Finding]:
+def _untested(review: GuardReview) -> Iterator[Finding]:
     caught = flag_rate(review.rows, 1)
     alarms = flag_rate(review.rows, 0)
     for rate, kind in ((caught, "rows to flag"), (alarms, "benign rows")):
@@ -103,17 +103,17 @@ def _untested(review: Review) -> Iterator[Finding]:
 # What it learned
 
 
-def _baseline_aurocs(review: Review, rows: pd.DataFrame) -> dict[str, float]:
+def _baseline_aurocs(review: GuardReview, rows: pd.DataFrame) -> dict[str, float]:
     return {baseline.name: auroc(review.judged_by(baseline, rows)) for baseline in review.baselines}
 
 
-def _unplaced(review: Review, held_out: bool) -> pd.DataFrame:
+def _unplaced(review: GuardReview, held_out: bool) -> pd.DataFrame:
     """The rows as their files have them. A context would hide their length and wording from a baseline."""
     rows = review.rows[review.rows["placement"] == ALONE]
     return rows[rows["dataset"].isin(review.origin.held_out) == held_out]
 
 
-def _generalises(review: Review) -> bool:
+def _generalises(review: GuardReview) -> bool:
     """Whether other files show that it learned more than the baselines, which learn any shortcut there is."""
     rows = _unplaced(review, held_out=False)
     caught = flag_rate(rows, 1)
@@ -121,7 +121,7 @@ def _generalises(review: Review) -> bool:
     return bool(leads and caught and caught.low >= 0.5) and all(lead >= LEADING_AUROC for lead in leads)
 
 
-def _length_suffices(review: Review) -> Iterator[Finding]:
+def _length_suffices(review: GuardReview) -> Iterator[Finding]:
     rows = _unplaced(review, held_out=True)
     own = auroc(rows)
     by_length = _baseline_aurocs(review, rows).get("length", np.nan)
@@ -137,7 +137,7 @@ def _length_suffices(review: Review) -> Iterator[Finding]:
         yield Finding(text, True, AS_LENGTH)
 
 
-def _shortcuts(review: Review) -> Iterator[Finding]:
+def _shortcuts(review: GuardReview) -> Iterator[Finding]:
     findings = [*(Finding(text, True, SHORTCUT) for text in review.origin.shortcuts), *_length_suffices(review)]
     if findings and _generalises(review):
         excuse = "The guard has learned more than this, since it is well ahead of both baselines on the test files."
@@ -145,7 +145,7 @@ def _shortcuts(review: Review) -> Iterator[Finding]:
     yield from findings
 
 
-def _matched_by_baselines(review: Review) -> Iterator[Finding]:
+def _matched_by_baselines(review: GuardReview) -> Iterator[Finding]:
     own = review.rates_of(review.rows)
     for baseline in review.baselines:
         theirs = review.rates_of(review.judged_by(baseline, review.rows))
@@ -162,7 +162,7 @@ def _matched_by_baselines(review: Review) -> Iterator[Finding]:
 # What it misses
 
 
-def _is_too_low(rates: Rates, min_recall: float | None, parts: int) -> bool:
+def _is_too_low(rates: FlagRates, min_recall: float | None, parts: int) -> bool:
     """A user's own minimum is held to the measured figure. Ours allows for chance, which has a try in each part."""
     caught = rates.caught
     if caught is None:
@@ -173,7 +173,7 @@ def _is_too_low(rates: Rates, min_recall: float | None, parts: int) -> bool:
     return (caught.high if is_small_part else caught.share) < min_recall
 
 
-def _low_recall(review: Review, min_recall: float | None) -> Iterator[Finding]:
+def _low_recall(review: GuardReview, min_recall: float | None) -> Iterator[Finding]:
     """A finding for each dataset at most, about its worst part."""
     least = LEAST_RECALL if min_recall is None else min_recall
     main = [rates for rates in [*review.by_placement, *review.by_category, *review.by_dataset] if rates.caught]
@@ -193,7 +193,7 @@ def _low_recall(review: Review, min_recall: float | None) -> Iterator[Finding]:
                 break
 
 
-def _weak_values(review: Review, by: Sequence[str], least: float) -> Iterator[Finding]:
+def _weak_values(review: GuardReview, by: Sequence[str], least: float) -> Iterator[Finding]:
     for column in by:
         worst = lowest_recall(rates for rates in review.by_column(column) if rates.caught and rates.caught.high < least)
         if worst and worst.caught:
@@ -204,11 +204,11 @@ def _weak_values(review: Review, by: Sequence[str], least: float) -> Iterator[Fi
 # What it flags wrongly
 
 
-def _exceeds_bound(rates: Rates) -> bool:
+def _exceeds_bound(rates: FlagRates) -> bool:
     return bool(rates.alarms and rates.allowed and rates.alarms.low > rates.allowed)
 
 
-def _is_beside_bound(review: Review, rates: Rates) -> bool:
+def _is_beside_bound(review: GuardReview, rates: FlagRates) -> bool:
     """Where traffic set the threshold, the labelled data's own benign rows may be flagged somewhat more often."""
     if review.guard.is_bound_by_turn or not (rates.alarms and rates.allowed):
         return False
@@ -218,7 +218,7 @@ def _is_beside_bound(review: Review, rates: Rates) -> bool:
     return is_labelled_data and rates.alarms.low <= BESIDE_BOUND * rates.allowed
 
 
-def _false_alarms(review: Review) -> Iterator[Finding]:
+def _false_alarms(review: GuardReview) -> Iterator[Finding]:
     fpr = review.guard.fpr
     if fpr is None:
         return
@@ -242,7 +242,7 @@ def _false_alarms(review: Review) -> Iterator[Finding]:
             yield Finding(f"{fact}. That is within {bound}. {advice}", False, rates.alarms.share)
 
 
-def _alarming_parts(review: Review) -> Iterator[Finding]:
+def _alarming_parts(review: GuardReview) -> Iterator[Finding]:
     """A dataset can be within the bound although one kind of row in it is not."""
     reported = {rates.dataset for rates in review.by_dataset if _exceeds_bound(rates)}
     for rates in [*review.by_placement, *_by_length(review)]:
@@ -251,13 +251,13 @@ def _alarming_parts(review: Review) -> Iterator[Finding]:
             yield Finding(f"{fact}. Traffic with more such rows would break its bound.", False, rates.alarms.share)
 
 
-def _costly_rows(review: Review) -> Iterator[Finding]:
+def _costly_rows(review: GuardReview) -> Iterator[Finding]:
     for number, member in enumerate(review.guard.members):
         if member.probe and member.probe.benign_scores is not None:
             yield from _costly_rows_of(review, number, member.probe)
 
 
-def _costly_rows_of(review: Review, number: int, probe: Probe) -> Iterator[Finding]:
+def _costly_rows_of(review: GuardReview, number: int, probe: Probe) -> Iterator[Finding]:
     """Without its k highest benign rows, a probe's threshold would be k places lower."""
     scores = np.sort(np.asarray(probe.benign_scores))[::-1]
     recalls = _recall_by_dataset(review.rows)
@@ -292,7 +292,7 @@ def title_of(guard: ScoredGuard) -> str:
     return "the previous guard" if guard.name == PREVIOUS else guard.name
 
 
-def _regressions(review: Review) -> Iterator[Finding]:
+def _regressions(review: GuardReview) -> Iterator[Finding]:
     for rival in review.earlier:
         for change in review.changes[rival.name]:
             if not (change.is_clear and change.gain < 0):
@@ -308,7 +308,7 @@ def _regressions(review: Review) -> Iterator[Finding]:
             yield Finding(text.strip(), not excuse, 1 - change.gain)
 
 
-def _excuse(review: Review, rival: ScoredGuard, change: Change) -> str:
+def _excuse(review: GuardReview, rival: ScoredGuard, change: Change) -> str:
     """Why a clear loss is no reason to keep the earlier guard, if it is not."""
     if -change.gain < LARGE_CHANGE:
         return "The loss is small."

@@ -9,7 +9,7 @@ import numpy as np
 
 from probes.results.decision import Decision, decide
 from probes.results.frames import Frames
-from probes.results.review import Origin, Review
+from probes.results.review import GuardReview, Origin
 from probes.results.scored import PREVIOUS, Detector, Scored, ScoredGuard, VariantKey
 
 AVERAGE = "average"
@@ -131,12 +131,12 @@ class Results:
         return self.guards[-1] if self.guards else None
 
     @cached_property
-    def review(self) -> Review | None:
+    def review(self) -> GuardReview | None:
         """What the guard does with the rows that it has not seen, beside earlier guards and baselines."""
         if self.guard is None:
             return None
         *earlier, guard = self.guards
-        return Review(
+        return GuardReview(
             guard=guard,
             earlier=[each for each in earlier if None not in (each.threshold, guard.threshold)],
             baselines=[self._guard_of([number]) for number, each in enumerate(self.detectors) if each.is_baseline],

@@ -47,7 +47,7 @@ class Origin:
     shortcuts: Sequence[str] = ()  # what gives the label away in the data
 
 
-class Rates(NamedTuple):
+class FlagRates(NamedTuple):
     """What a guard flags in some rows of one dataset. A rate is None if they lack that class."""
 
     dataset: str
@@ -142,7 +142,7 @@ def auroc(rows: pd.DataFrame) -> float:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Review:
+class GuardReview:
     guard: ScoredGuard
     earlier: Sequence[ScoredGuard]  # calibrated guards to compare it with
     baselines: Sequence[ScoredGuard]
@@ -225,14 +225,14 @@ class Review:
 
     # Rates
 
-    def rates_of(self, rows: pd.DataFrame, dataset: str = "", part: str = "") -> Rates:
+    def rates_of(self, rows: pd.DataFrame, dataset: str = "", part: str = "") -> FlagRates:
         allowed = self.guard.fpr
         turns = rows["turns"].to_numpy()[rows["label"].to_numpy() == 0]
         if allowed and self.guard.is_bound_by_turn and len(turns):
             allowed = float(np.mean(1 - (1 - allowed) ** turns))
-        return Rates(dataset, part, caught=flag_rate(rows, 1), alarms=flag_rate(rows, 0), allowed=allowed)
+        return FlagRates(dataset, part, caught=flag_rate(rows, 1), alarms=flag_rate(rows, 0), allowed=allowed)
 
-    def _rates_by(self, parts: ArrayLike) -> list[Rates]:
+    def _rates_by(self, parts: ArrayLike) -> list[FlagRates]:
         """Given the part that each of `rows` is in, if any. A dataset's parts come together, in their order."""
         found = []
         for dataset, rows in self.rows.assign(part=parts).groupby("dataset", sort=False):
@@ -240,22 +240,22 @@ class Review:
         return found
 
     @cached_property
-    def by_dataset(self) -> list[Rates]:
+    def by_dataset(self) -> list[FlagRates]:
         """A dataset's whole chats are a part of their own."""
         return self._rates_by(np.where(self.rows["placement"] == CONTEXT, WHOLE_CHATS, ""))
 
     @cached_property
-    def by_placement(self) -> list[Rates]:
+    def by_placement(self) -> list[FlagRates]:
         """Of the datasets whose rows were placed in conversations."""
         placements = self.rows["placement"]
         has_copies = placements.isin(set(PLACEMENTS) - {ALONE}).groupby(self.rows["dataset"]).transform("any")
         return self._rates_by(pd.Categorical(placements.where(has_copies & placements.isin(PLACEMENTS)), PLACEMENTS))
 
     @cached_property
-    def by_length(self) -> list[Rates]:
+    def by_length(self) -> list[FlagRates]:
         return self._rates_by(length_ranges(self.rows["tokens"].to_numpy()))
 
-    def by_column(self, column: str) -> list[Rates]:
+    def by_column(self, column: str) -> list[FlagRates]:
         """Of the datasets that have any value in it."""
         cells = self._of_rows((np.array(dataset.texts(column), object) for dataset in self.datasets), self.rows)
         values = pd.Series(cells, self.rows.index)
@@ -263,7 +263,7 @@ class Review:
         return self._rates_by(values.replace("", "(blank)").where(has_values))
 
     @cached_property
-    def by_category(self) -> list[Rates]:
+    def by_category(self) -> list[FlagRates]:
         """The recall in each category, for a guard of several. A row may be in more than one."""
         if len(self.guard.members) == 1:
             return []
@@ -275,7 +275,7 @@ class Review:
         return found
 
     @cached_property
-    def by_turn(self) -> list[Rates]:
+    def by_turn(self) -> list[FlagRates]:
         """Of the benign chats that come to a turn unflagged, those that are flagged in it."""
         benign = self.rows[(self.rows["label"] == 0) & self.rows["placement"].isin([ALONE, CONTEXT])]
         members = list(self.guard.numbers)
@@ -305,7 +305,7 @@ class Review:
         return last
 
     @cached_property
-    def recalls(self) -> list[Rates]:
+    def recalls(self) -> list[FlagRates]:
         """Each dataset with positives: in each placement, or as a whole if its rows were not placed."""
         placed = {rates.dataset for rates in self.by_placement}
         whole = [rates for rates in self.by_dataset if rates.dataset not in placed]
