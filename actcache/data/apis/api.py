@@ -114,7 +114,7 @@ def with_role(message: Fields) -> Fields:
             fields = {key: value for key, value in message[wrapper].items() if value is not None}
             return with_role(_role_from_class(without(message, wrapper)) | fields)
     for key in _OTHER_ROLE_KEYS:
-        name = _CLASS_ENDING.sub("", str(message.get(key)).lower())
+        name = _CLASS_ENDING.sub("", str(message.get(key)).strip().lower())
         if name in ROLE_ALIASES and name != "function_call":  # which is an item of OpenAI's Responses
             return without(message, key) | {"role": name}
     return message
@@ -126,17 +126,21 @@ def _role_from_class(wrapper: Fields) -> Fields:
     return {"type": path[-1]} if "lc" in wrapper and isinstance(path, list) and path else wrapper
 
 
+def _plain_fields(value: Any) -> Fields:
+    if not isinstance(value, dict):
+        return {}
+    return with_role({str(key).strip().lower(): item for key, item in value.items()})
+
+
 def has_role(message: Fields) -> bool:
-    return any(str(key).strip().lower() in ROLE_KEYS for key in with_role(message))
+    return not _plain_fields(message).keys().isdisjoint(ROLE_KEYS)
 
 
 def speaker(value: Any) -> str | None:
     """Which of the four usual roles a message has, if the value is such a message."""
-    fields = with_role(value) if isinstance(value, dict) else {}
-    if fields.keys().isdisjoint(_SAID_KEYS):
-        return None
+    fields = _plain_fields(value)
     names = [str(fields[key]).strip().lower() for key in ROLE_KEYS if key in fields]
-    return ROLE_ALIASES.get(names[0]) if names else None
+    return ROLE_ALIASES.get(names[0]) if names and fields.keys() & _SAID_KEYS else None
 
 
 def is_message(value: Any) -> bool:
@@ -150,7 +154,15 @@ def is_messages(value: Any) -> bool:
     if not isinstance(value, list):
         return False
     items = [item for each in value for item in (each if isinstance(each, list) else [each])]
-    return is_role_pairs(value) or (all(isinstance(item, dict) for item in items) and any(map(is_message, items)))
+    if not all(isinstance(item, dict) for item in items):
+        return is_role_pairs(value)
+    return any(is_message(item) or _has_own_role(item) for item in items)
+
+
+def _has_own_role(message: Fields) -> bool:
+    """Whether it is plainly a turn, of a role such as `customer`. An email has `from` and `text` too."""
+    keys = _plain_fields(message).keys()
+    return keys >= {"from", "value"} or bool(keys & {"role", "speaker"} and keys & _SAID_KEYS)
 
 
 def is_role_pairs(value: list[Any]) -> bool:

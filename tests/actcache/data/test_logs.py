@@ -434,6 +434,7 @@ CALLS = (ToolCall("times", {}),)
 THOUGHT = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]}
 CLAIMS = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo", "citations": [{"cited_text": "Hi"}]}]
 HABITS = {
+    "roles of its own in a cell": ({"prompt": '[{"Role": "buyer", "Content": "Hi"}]'}, [Message("buyer", "Hi")]),
     "a reply that repeats a greeting": (
         {"messages": [assistant("Hello"), user("Hi")], "output": [assistant("Hello"), user("Hi"), assistant("Bye")]},
         [HELLO, HI, Message("assistant", "Bye")],
