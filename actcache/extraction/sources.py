@@ -1,13 +1,12 @@
 """The rows that a store is given, and finding those that it has already."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from actcache.storage.data_file import DataFile
+from actcache.storage.data_file import DataFile, pair_rows
 from actcache.storage.labels import Annotation
 from actcache.storage.manifest import Source
 from actcache.storage.snapshot import Snapshot
@@ -52,14 +51,5 @@ def match_rows(stored: Sequence[RowKey], given: Sequence[RowKey]) -> np.ndarray:
 
     Ids only tell equal conversations apart, since a file without any numbers its rows anew whenever it changes.
     """
-    found = np.full(len(given), NOT_FOUND)
-    for fields in (slice(None), slice(1)):  # first with the id, then without
-        taken = set(found.tolist())
-        free: dict[Hashable, deque[int]] = defaultdict(deque)
-        for row, key in enumerate(stored):
-            if row not in taken:
-                free[key[fields]].append(row)
-        for row in np.flatnonzero(found == NOT_FOUND).tolist():
-            if candidates := free.get(given[row][fields]):
-                found[row] = candidates.popleft()
-    return found
+    pairs = pair_rows(stored, given, [lambda key: key, lambda key: key.conversation])
+    return np.array([pairs.get(row, NOT_FOUND) for row in range(len(given))], int)

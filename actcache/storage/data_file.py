@@ -1,8 +1,10 @@
 """The rows that `extract` is given, and the digests by which a store recognises them."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,10 +14,27 @@ from actcache.storage.labels import has_marks
 from actcache.storage.manifest import Source
 from actcache.support.seals import digest
 
+_T = TypeVar("_T")
+
 
 def conversation_number(row: Row) -> int:
     """56 bits of the digest of what the model reads."""
     return int(conversation_digest(row)[:14], 16)
+
+
+def pair_rows(known: Sequence[_T], given: Sequence[_T], keys: Sequence[Callable[[_T], Hashable]]) -> dict[int, int]:
+    """The known row for each given row that has one: by the first key, then among the rest by the second, and so on."""
+    pairs: dict[int, int] = {}
+    for key in keys:
+        taken = set(pairs.values())
+        free: dict[Hashable, deque[int]] = defaultdict(deque)
+        for number, row in enumerate(known):
+            if number not in taken:
+                free[key(row)].append(number)
+        for number, row in enumerate(given):
+            if number not in pairs and (candidates := free.get(key(row))):
+                pairs[number] = candidates.popleft()
+    return pairs
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from actcache.data.labels import label_from_turns
 from actcache.data.row import Row, prompt_of
 from actcache.data.values import listed
 from actcache.errors import UserError
-from actcache.storage.data_file import conversation_number
+from actcache.storage.data_file import conversation_number, pair_rows
 from actcache.storage.labels import Annotation
 from actcache.support.atomic import replace_file
 from actcache.support.seals import parse, seal, unseal
@@ -112,7 +111,7 @@ def with_corrections(folder: str | os.PathLike, *files: Sequence[Row]) -> list[l
 
 
 def _same_rows(given: Sequence[KnownRow], known: Sequence[KnownRow]) -> dict[int, int]:
-    """The known row for each given row that has one. Equal conversations are told apart by id, and then by label."""
+    """The known row for each given row that has one. Equal conversations are told apart by label, and by id."""
 
     def files_label(row: KnownRow) -> int | None:
         return (row.annotation.original or row.annotation).label
@@ -123,15 +122,7 @@ def _same_rows(given: Sequence[KnownRow], known: Sequence[KnownRow]) -> dict[int
         lambda row: (row.conversation, row.annotation.id),
         lambda row: row.conversation,
     ]
-    pairs: dict[int, int] = {}
-    for key in keys:
-        waiting = defaultdict(list)
-        for number in sorted(set(range(len(known))) - set(pairs.values()), reverse=True):
-            waiting[key(known[number])].append(number)
-        for number, row in enumerate(given):
-            if number not in pairs and waiting[key(row)]:
-                pairs[number] = waiting[key(row)].pop()
-    return pairs
+    return pair_rows(known, given, keys)
 
 
 def _report(corrected: list[str], overruled: list[str], absent: list[KnownRow]) -> None:
