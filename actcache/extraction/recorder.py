@@ -173,10 +173,10 @@ class Recorder:
     def reply(self, sampling: Sampling, prompts: Mapping[str, np.ndarray]) -> Iterator[tuple[str, WrittenReply]]:
         """Each reply with its prompt's key, as they end."""
         loaded = self._load()
-        model = loaded.backbone.model
         keys = list(prompts)
-        for number, ids in enumerate(write_replies(model, list(prompts.values()), sampling, self.contents.seed)):
-            yield keys[number], WrittenReply(ids=ids.tolist(), cut=not loaded.checkpoint.has_ended(ids.tolist()))
+        seed = self.contents.seed
+        for number, ids in write_replies(loaded.backbone, loaded.checkpoint, list(prompts.values()), sampling, seed):
+            yield keys[number], WrittenReply(ids=ids, cut=not loaded.checkpoint.has_ended(ids))
 
     def forward(self, location: str, manifest: Manifest) -> Forward:
         """The pass that gives codes and scales."""

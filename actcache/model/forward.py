@@ -50,10 +50,18 @@ def batch_size(model: Any) -> BatchSize:
     return CPU_BATCH if model.device.type == "cpu" else GPU_BATCH
 
 
+def trial_ids(model: Any, count: int) -> np.ndarray:
+    """Ordinary tokens. The special ones at either end of a vocabulary can blow a rounding error up."""
+    return np.arange(count, dtype=np.int32) + model.config.get_text_config().vocab_size // 8
+
+
 def is_near(actual: Tensor, expected: Tensor, model: Any) -> bool:
-    """Whether two ways to run the model differ by no more than its rounding."""
-    tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps)
-    return bool((actual - expected).norm() <= tolerance * expected.norm())
+    """Whether two ways to run the model differ by no more than its rounding.
+
+    The typical vector decides, since rounding can send a token to other experts.
+    """
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return bool(errors.nanquantile(0.5) <= max(1e-3, 8 * torch.finfo(model.dtype).eps))
 
 
 @torch.inference_mode()
@@ -83,7 +91,7 @@ class Backbone:
         layers = range(len(decoder_layers(self.model)))
 
         def packed(ids: np.ndarray, site: str) -> Tensor:
-            rows = [PackedRow(np.r_[ids[:6], 20:30], 0), PackedRow(ids, 0)]
+            rows = [PackedRow(np.r_[ids[:6], ids[::-1]], 0), PackedRow(ids, 0)]
             seen: list[Tensor] = []
             packer.run(rows, [site], layers, lambda _site, _layer, acts: seen.append(acts.float().cpu()))
             return torch.stack([acts.flatten(0, -2)[-6:] for acts in seen], dim=1)
@@ -104,7 +112,7 @@ class Backbone:
 
     def _passes_trial(self, last_six: Callable[[np.ndarray, str], Tensor]) -> bool:
         """`last_six` gives a site's activations [tokens, layers, hidden] on the second half of a row."""
-        ids = np.arange(3, 15)
+        ids = trial_ids(self.model, 12)
         site = known_sites(self.model)[0]  # attention shows a difference best
         try:
             actual = last_six(ids, site)

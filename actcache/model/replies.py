@@ -1,40 +1,106 @@
-"""Having the model write replies, in batches and repeatably. Shapes: R rows, T tokens."""
+"""Having the model write replies, in a batch that rows leave and join. Shapes: R rows, T tokens, V vocabulary."""
 
+import hashlib
+from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor
 
 from actcache.errors import UserError
+from actcache.model.attention import upload
+from actcache.model.checkpoint import Checkpoint
 from actcache.model.configs import context_of, rope_switch
+from actcache.model.decoding import DecodingBatch, Span
+from actcache.model.forward import MISFITS, Backbone, batch_size, is_near, trial_ids
+from actcache.model.packing import PackedRow, Packer
+from actcache.model.prefixes import running_order, shared_lengths
 from actcache.model.record import SAMPLING_DEFAULTS, Sampling, sampling_used
+from actcache.model.sites import attention_kernels, decoder_layers
+from actcache.support.terminal import log
 
-# Prompt and reply tokens in one batch, which bounds the memory for keys and values.
-CPU_TOKENS = 8192
-GPU_TOKENS = 32768
+MOST_CPU_ROWS = 128
+MOST_GPU_ROWS = 512
+MEMORY_SHARE = 0.5  # of what is free, for keys and values
+HOST_BYTES = 1 << 30  # are enough of the host's memory, or as much as the weights take if that is more
+ROUND = 32  # steps, at most, before rows leave and join, which moves every row's keys
+IDLE_SHARE = 0.2  # a round ends early once so many of its rows have ended
+HEADROOM = 96  # tokens of reply that there must be memory for when a row joins
+PADDED_PROMPT_BATCHES = 8  # `generate` reads all its prompts in one pass, which may hold so many usual batches
 
 
-def write_replies(model: Any, prompts: Sequence[np.ndarray], sampling: Sampling, seed: int) -> list[np.ndarray]:
-    """The ids that the model writes after each prompt, with the token that ends the reply if it gets that far.
+@dataclass(eq=False)
+class _Draft:
+    """A reply that is being written."""
 
-    The same prompts and seed give the same replies. A reply also ends where the model's context does.
+    index: int
+    prompt: np.ndarray
+    room: int  # the most tokens that the reply may have
+    seed: int
+    shared: int = 0  # leading tokens whose keys other rows read too
+    reply: list[int] = field(default_factory=list)
+    has_ended: bool = False
+    processors: Any = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.reply)
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.concatenate([self.prompt, np.array(self.reply, self.prompt.dtype)])
+
+    @property
+    def last(self) -> int:
+        return self.reply[-1] if self.reply else int(self.prompt[-1])
+
+    @cached_property
+    def prefix(self) -> bytes:
+        return self.prompt[: self.shared].tobytes()
+
+    @cached_property
+    def draws(self) -> np.ndarray:
+        """A number from 0 to 1 for each token. They follow from the seed and the prompt alone."""
+        key = int.from_bytes(hashlib.blake2b(self.prompt.tobytes(), digest_size=16).digest())
+        return np.random.default_rng([self.seed, key]).random(self.room + 1, np.float32)
+
+
+def write_replies(
+    backbone: Backbone, checkpoint: Checkpoint, prompts: Sequence[np.ndarray], sampling: Sampling, seed: int
+) -> Iterator[tuple[int, list[int]]]:
+    """Each prompt's number and the ids of its reply, as soon as that has ended, with the token that ended it.
+
+    A reply's random draws depend only on the seed and its prompt. It also ends where the model's context does.
     """
+    model = backbone.model
     if getattr(model, "lacks_head", False):
         raise UserError("This checkpoint has no language-model head, so it cannot write replies. Use a complete one.")
-    sampling = sampling_used(sampling, model.generation_config)
-    rooms = [_room_after(len(prompt), model, sampling) for prompt in prompts]
-    replies: dict[int, np.ndarray] = {}
-    device_type = model.device.type
-    # All of them are seeded. Left unnamed, several devices would draw a warning.
-    devices = [] if device_type == "cpu" else range(torch.get_device_module(device_type).device_count())
-    with torch.random.fork_rng(devices, device_type=device_type):
-        torch.manual_seed(seed)
-        for rows in _batches(model, [len(prompt) for prompt in prompts], rooms):
-            written = _write_or_split(model, [prompts[row] for row in rows], sampling, rooms[rows[0]])
-            replies.update(zip(rows, written, strict=True))
-    return [replies[row] for row in range(len(prompts))]
+    prompts = [np.asarray(prompt, np.int32) for prompt in prompts]
+    shared = shared_lengths([prompt[:-1] for prompt in prompts])
+    drafts = [
+        _Draft(row, prompts[row], _room_after(len(prompts[row]), model, sampling), seed, int(shared[row]))
+        for row in running_order(prompts)
+    ]
+    sampler = _Sampler(model, checkpoint, sampling_used(sampling, checkpoint.published))
+    switch = rope_switch(model.config) or np.inf
+    usual = [draft for draft in drafts if draft.length + draft.room <= switch]
+    if backbone.packs and _decodes_rightly(model):
+        written = _Scheduler(model, sampler, usual).run()
+    else:
+        log.info("Rows cannot join a running batch of this model, so its replies are written in fixed batches.")
+        written = _write_padded(model, sampler, usual)
+    for draft in written:
+        yield draft.index, draft.reply
+    # A row that passes the switch would change the rotary embedding of its whole batch.
+    for draft in drafts:
+        if not draft.has_ended:
+            _generate(model, sampler, [draft])
+            yield draft.index, draft.reply
 
 
 def _room_after(length: int, model: Any, sampling: Sampling) -> int:
@@ -49,65 +115,232 @@ def _room_after(length: int, model: Any, sampling: Sampling) -> int:
     return min(sampling.max_tokens, context - length)
 
 
-def _batches(model: Any, lengths: list[int], rooms: list[int]) -> Iterator[list[int]]:
-    """The rows of each batch, longest first. Rows of one batch have the same room for their replies."""
-    budget = CPU_TOKENS if model.device.type == "cpu" else GPU_TOKENS
-    switch = rope_switch(model.config)
-    waiting = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+class _Sampler:
+    """Chooses tokens by the rules that `generate` makes of the generation config, with each row's own draws."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint, sampling: Sampling) -> None:
+        self.model = model
+        self.checkpoint = checkpoint
+        self.sampling = sampling
+        # Replies end by `Checkpoint.has_ended`, and never by the clock.
+        self.options = checkpoint.overrides | {"stop_strings": None, "max_time": None, "max_length": None}
+        self.options |= {"do_sample": False, "disable_compile": True, "return_dict_in_generate": False}
+        trial = _Draft(0, np.zeros(2, np.int32), room=sampling.max_tokens, seed=0)
+        processors = {type(processor) for processor in self._rules(trial)}
+        self._has_processors = bool(processors)
+        self._warpers = []
+        if sampling.temperature:
+            options = {name: getattr(sampling, name) for name in SAMPLING_DEFAULTS}
+            options |= {"do_sample": True, "temperature": float(sampling.temperature)}
+            self._warpers = [rule for rule in self._rules(trial, **options) if type(rule) not in processors]
+
+    def _rules(self, draft: _Draft, **options: Any) -> Any:
+        """The logits processors that `generate` would use for this prompt by itself."""
+
+        def no_loop(_model: Any, _ids: Tensor, logits_processor: Any, **_: Any) -> Any:
+            return logits_processor
+
+        ids_1T = upload(draft.prompt, self.model.device)[None]
+        inputs = {"input_ids": ids_1T, "attention_mask": torch.ones_like(ids_1T), "max_new_tokens": draft.room}
+        return self.model.generate(custom_generate=no_loop, **inputs, **self.options | options)
+
+    def process(self, drafts: Sequence[_Draft], logits_RV: Tensor) -> Tensor:
+        """With what the generation config does to them, such as a repetition penalty."""
+        logits_RV = logits_RV.to(self.model.device, torch.float32)
+        if self._has_processors:
+            for draft, logits_1V in zip(drafts, logits_RV.split(1), strict=True):
+                draft.processors = draft.processors or self._rules(draft)
+                logits_1V.copy_(draft.processors(upload(draft.ids, logits_RV.device)[None], logits_1V))
+        return logits_RV
+
+    def extend(self, drafts: Sequence[_Draft], logits_RV: Tensor) -> None:
+        """Add a token to each reply that has not ended."""
+        ids_R = self._sample(drafts, logits_RV) if self.sampling.temperature else logits_RV.max(-1).indices
+        for draft, token in zip(drafts, ids_R.tolist(), strict=True):
+            if not draft.has_ended:
+                draft.reply.append(token)
+                draft.has_ended = len(draft.reply) == draft.room or self.checkpoint.has_ended(draft.reply)
+
+    def _sample(self, drafts: Sequence[_Draft], logits_RV: Tensor) -> Tensor:
+        """The other rules then work on a few candidates, and not on the whole vocabulary."""
+        ids_RV = None
+        if self.sampling.top_k:
+            logits_RV, ids_RV = logits_RV.topk(min(self.sampling.top_k, logits_RV.shape[1]))
+        for warper in self._warpers:
+            logits_RV = warper(None, logits_RV)
+        bounds_RV = logits_RV.softmax(-1).cumsum(-1)
+        draws_R1 = torch.tensor([[float(draft.draws[len(draft.reply)])] for draft in drafts], device=logits_RV.device)
+        chosen_R1 = torch.searchsorted(bounds_RV, (1 - draws_R1) * bounds_RV[:, -1:])
+        return (chosen_R1 if ids_RV is None else ids_RV.gather(1, chosen_R1))[:, 0]
+
+
+def _token_budget(model: Any) -> int:
+    """How many tokens' keys and values there is memory for."""
+    cards = {parameter.device for parameter in model.parameters() if parameter.device.type == "cuda"}
+    if cards:
+        torch.cuda.empty_cache()
+        memory = MEMORY_SHARE * len(cards) * min(torch.cuda.mem_get_info(card)[0] for card in cards)
+    else:
+        memory = min(MEMORY_SHARE * psutil.virtual_memory().available, max(HOST_BYTES, model.get_memory_footprint()))
+    config = model.config.get_text_config()
+    groups = getattr(config, "num_attention_heads", 1) / (getattr(config, "num_key_value_heads", None) or 1)
+    return int(memory * groups / (2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize))
+
+
+def _most_rows(model: Any) -> int:
+    return MOST_CPU_ROWS if model.device.type == "cpu" else MOST_GPU_ROWS
+
+
+def _out_of_memory(draft: _Draft) -> UserError:
+    return UserError(
+        f"Out of GPU memory while replying to a prompt of {len(draft.prompt):,} tokens. "
+        "Use a larger GPU or --device spread."
+    )
+
+
+class _Scheduler:
+    """Keeps the batch as full as memory allows. A row that is put back is read again, with its reply so far."""
+
+    def __init__(self, model: Any, sampler: _Sampler, drafts: Sequence[_Draft]) -> None:
+        self.model = model
+        self.sampler = sampler
+        self.budget = _token_budget(model)
+        self.waiting = deque(drafts)
+        self.running: list[_Draft] = []
+        self.spans: dict[_Draft | bytes, Span] = {}  # of each running row, and of each prefix that they share
+        self.packer = Packer(model)
+
+    @torch.inference_mode()
+    def run(self) -> Iterator[_Draft]:
+        while self.waiting or self.running:
+            self._refill()
+            fitted = self._try_round()
+            yield from (draft for draft in self.running if draft.has_ended)
+            if not fitted:
+                self._start_smaller()
+            self.running = [draft for draft in self.running if not draft.has_ended]
+
+    def _refill(self) -> None:
+        while len(self.running) > 1 and _tokens_held(self.running, ROUND) > self.budget:
+            self.waiting.appendleft(self.running.pop())
+        while self.waiting and len(self.running) < _most_rows(self.model):
+            if self.running and _tokens_held([*self.running, self.waiting[0]], HEADROOM) > self.budget:
+                break
+            self.running.append(self.waiting.popleft())
+        in_use = {*self.running, *(draft.prefix for draft in self.running)}
+        self.spans = {key: span for key, span in self.spans.items() if key in in_use}
+
+    def _try_round(self) -> bool:
+        try:
+            batch = _read(self.packer, self.running, self.spans)
+            for _ in range(ROUND):
+                logits_RV = _step(batch, self.running)
+                self.sampler.extend(self.running, self.sampler.process(self.running, logits_RV))
+                if np.mean([draft.has_ended for draft in self.running]) >= IDLE_SHARE:
+                    break
+        except torch.OutOfMemoryError as error:
+            if len(self.running) == 1:
+                raise _out_of_memory(self.running[0]) from error
+            return False
+        return True
+
+    def _start_smaller(self) -> None:
+        self.budget = _tokens_held(self.running, ROUND) // 2
+        self.waiting.extendleft(draft for draft in reversed(self.running) if not draft.has_ended)
+        self.running = []
+        self.spans = {}
+        self.packer = Packer(self.model)
+        torch.cuda.empty_cache()
+
+
+def _tokens_held(drafts: Sequence[_Draft], more: int) -> int:
+    """Once each row has written so many more."""
+    shared = {draft.prefix: draft.shared for draft in drafts}
+    return sum(shared.values()) + sum(draft.length - draft.shared + more for draft in drafts)
+
+
+def _read(packer: Packer, drafts: Sequence[_Draft], spans: dict[_Draft | bytes, Span]) -> DecodingBatch:
+    """A batch of these rows. The spans that are lacking are computed and added, up to each row's last token."""
+    unread: deque[PackedRow] = deque()
+
+    def span_of(key: _Draft | bytes, draft: _Draft, start: int, stop: int) -> Span:
+        if key not in spans:
+            spans[key] = Span(start, stop)
+            if start < stop:
+                unread.append(PackedRow(draft.ids[:stop], start, spans[key].layers))
+        return spans[key]
+
+    shared, own = [], []
+    for draft in drafts:
+        shared.append(span_of(draft.prefix, draft, 0, draft.shared) if draft.shared else None)
+        own.append(span_of(draft, draft, draft.shared, draft.length - 1))
+    model = packer.model
+    while unread:
+        rows = packer.take(unread, batch_size(model).budget)
+        packer.run(rows, sites=(), layers=[len(decoder_layers(model)) - 1], receive=lambda *_: None)
+    return DecodingBatch(model, own, shared, ROUND)
+
+
+def _step(batch: DecodingBatch, drafts: Sequence[_Draft]) -> Tensor:
+    return batch.step([draft.last for draft in drafts], [draft.length - 1 for draft in drafts])
+
+
+@torch.inference_mode()
+def _decodes_rightly(model: Any) -> bool:
+    """Whether our batch gives the logits of a plain pass, on rows that share a prefix."""
+    ids = trial_ids(model, 10)
+    drafts = [_Draft(row, prompt, room=1, seed=0, shared=4) for row, prompt in enumerate([ids, ids[:6]])]
+    try:
+        logits_RV = _step(_read(Packer(model), drafts, {}), drafts)
+    except MISFITS:
+        return False
+    with attention_kernels():
+        expected_TV = model(input_ids=upload(ids, model.device)[None], use_cache=False).logits[0]
+    return is_near(logits_RV.float(), torch.stack([expected_TV[9], expected_TV[5]]).float(), model)
+
+
+def _write_padded(model: Any, sampler: _Sampler, drafts: Sequence[_Draft]) -> Iterator[_Draft]:
+    """For a model whose attention we cannot take over: fixed batches, longest first, of rows with the same room."""
+    budget = _token_budget(model)
+    most_rows = _most_rows(model)
+    waiting = sorted(drafts, key=lambda draft: -len(draft.prompt))
     while waiting:
         longest = waiting[0]
-        width = lengths[longest] + rooms[longest]
-        size = 1 if switch and width > switch else max(1, budget // width)
-        batch = [row for row in waiting[:size] if rooms[row] == rooms[longest]]
-        yield batch
-        waiting = waiting[len(batch) :]
+        fitting = budget // (longest.length + longest.room)
+        readable = PADDED_PROMPT_BATCHES * batch_size(model).budget // longest.length
+        batch = [draft for draft in waiting[: max(1, min(most_rows, fitting, readable))] if draft.room == longest.room]
+        if _generate(model, sampler, batch):
+            yield from batch
+            waiting = waiting[len(batch) :]
+        else:
+            most_rows = len(batch) // 2
+            torch.cuda.empty_cache()
 
 
-def _write_or_split(model: Any, prompts: list[np.ndarray], sampling: Sampling, room: int) -> list[np.ndarray]:
+def _generate(model: Any, sampler: _Sampler, drafts: Sequence[_Draft]) -> bool:
+    """Write these replies from their start with transformers' own loop, unless they do not fit in memory together."""
+    for draft in drafts:
+        draft.reply = []
+        draft.has_ended = False
+    longest = max(draft.length for draft in drafts)
+    # A repetition penalty may count padding as text, so each row is padded with a token that it has anyway.
+    ids_RT = upload([np.pad(draft.prompt, (longest - draft.length, 0), "edge") for draft in drafts], model.device)
+    attended_RT = upload([np.arange(longest) >= longest - draft.length for draft in drafts], model.device)
+
+    def choose(_ids: Tensor, logits_RV: Tensor) -> Tensor:
+        sampler.extend(drafts, logits_RV)
+        chosen_R1 = upload([[draft.last] for draft in drafts], logits_RV.device)
+        return torch.zeros_like(logits_RV).scatter_(1, chosen_R1, 1.0)
+
+    def have_ended(ids_RT: Tensor, _scores: Any, **_: Any) -> Tensor:
+        return upload([draft.has_ended for draft in drafts], ids_RT.device).bool()
+
+    inputs = {"input_ids": ids_RT, "attention_mask": attended_RT, "max_new_tokens": drafts[0].room}
     try:
-        return _write(model, prompts, sampling, room)
+        with attention_kernels():
+            model.generate(logits_processor=[choose], stopping_criteria=[have_ended], **inputs, **sampler.options)
     except torch.OutOfMemoryError as error:
-        if len(prompts) == 1:
-            raise UserError(
-                f"Out of GPU memory while replying to a prompt of {len(prompts[0]):,} tokens. "
-                "Use a larger GPU or --device spread."
-            ) from error
-    # Outside the handler, whose traceback holds on to the failed batch's tensors.
-    torch.cuda.empty_cache()
-    half = len(prompts) // 2
-    first = _write_or_split(model, prompts[:half], sampling, room)
-    return first + _write_or_split(model, prompts[half:], sampling, room)
-
-
-def _write(model: Any, prompts: list[np.ndarray], sampling: Sampling, room: int) -> list[np.ndarray]:
-    rows = [torch.tensor(prompt, dtype=torch.long) for prompt in prompts]
-    ids_RT = pad_sequence(rows, batch_first=True, padding_side="left")
-    attended_RT = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-    # A repetition penalty counts padding as text, so each row is padded with a token that it has anyway.
-    first_R1 = torch.stack([row[:1] for row in rows])
-    ids_RT = torch.where(attended_RT.bool(), ids_RT, first_R1)
-
-    options: dict[str, Any] = {"do_sample": False}
-    if sampling.temperature:
-        options = {name: getattr(sampling, name) for name in SAMPLING_DEFAULTS}
-        options |= {"do_sample": True, "temperature": float(sampling.temperature)}
-    written_RT = model.generate(
-        input_ids=ids_RT.to(model.device),
-        attention_mask=attended_RT.to(model.device),  # `generate` derives the positions from it
-        max_new_tokens=room,
-        max_length=None,
-        pad_token_id=0,
-        num_beams=1,
-        num_return_sequences=1,
-        use_cache=True,
-        disable_compile=True,
-        return_dict_in_generate=False,
-        **options,
-    )
-    replies_RT = written_RT[:, ids_RT.shape[1] :].cpu().numpy().astype(np.int32)
-    return [_up_to_end(reply, model.generation_config.eos_token_id) for reply in replies_RT]
-
-
-def _up_to_end(reply: np.ndarray, end_ids: int | list[int] | None) -> np.ndarray:
-    ends = np.flatnonzero(np.isin(reply, [] if end_ids is None else end_ids))
-    return reply[: ends[0] + 1] if len(ends) else reply
+        if len(drafts) == 1:
+            raise _out_of_memory(drafts[0]) from error
+        return False
+    return True

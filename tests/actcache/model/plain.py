@@ -8,7 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from actcache.model import Forward, Tokens
+from actcache.model import Backbone, Forward, Tokens
+from actcache.model.replies import write_replies
 from actcache.settings import SITES, ModelSpec
 from tests import tiny
 
@@ -109,3 +110,22 @@ def assert_runs_as_alone(forward, exchanges, plain):
 def keeping_all(backbone, **options):
     layers = range(backbone.model.config.get_text_config().num_hidden_layers)
     return Forward(backbone, SITES, layers, lambda *found: found[2:], **options)
+
+
+def written(loaded, prompts, sampling, seed=0, backbone=None):
+    """The replies of a `LanguageModel`, in the prompts' order."""
+    replies = sorted(write_replies(backbone or Backbone(loaded.model), loaded.checkpoint, prompts, sampling, seed))
+    assert [number for number, _ in replies] == list(range(len(prompts)))
+    return [reply for _, reply in replies]
+
+
+def generated(plain, prompts, count, **options):
+    """transformers' greedy reply to each prompt by itself."""
+    replies = []
+    for prompt in prompts:
+        ids = torch.from_numpy(prompt)[None].long()
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        replies.append(
+            plain.generate(**inputs, max_new_tokens=count, do_sample=False, **options)[0, len(prompt) :].tolist()
+        )
+    return replies

@@ -2,28 +2,29 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from actcache import UserError
 from actcache.data import read_row
-from actcache.model import Backbone, Forward, LanguageModel, check_hooks, sites
+from actcache.model import Backbone, Forward, LanguageModel, check_hooks, replies, sites
 from actcache.model.loading import check_config
 from actcache.model.record import Sampling
-from actcache.model.replies import write_replies
 from actcache.settings import SITES, ModelSpec
 from tests import tiny
 from tests.actcache.model.plain import (
     RELATED,
     ROWS,
     assert_runs_as_alone,
+    generated,
     keeping_all,
     on_cpu,
     plainly_loaded,
+    written,
 )
 
+PROMPTS = [RELATED[row].ids for row in (4, 5, 7, 8)]
 HYBRIDS = ("qwen3_next", "qwen3_5", "granitemoehybrid", "lfm2", "nemotron_h")
 
 
@@ -35,20 +36,19 @@ def assert_forward_matches(spec, plain, rows=ROWS):
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.MORE_FAMILIES, *tiny.MULTIMODAL])
-def test_sites_are_what_the_blocks_add_and_batched_replies_are_the_lone_ones(family, tmp_path):
+def test_sites_are_what_the_blocks_add_and_batched_replies_are_the_lone_ones(family, tmp_path, monkeypatch, caplog):
     folder = tiny.save_model(tmp_path, family)
     check_config(on_cpu(folder), SITES)
     plain = plainly_loaded(folder, family)
-    model = LanguageModel(on_cpu(folder)).model
-    backbone = Backbone(model)
+    loaded = LanguageModel(on_cpu(folder))
+    backbone = Backbone(loaded.model)
     assert backbone.packs == (family not in HYBRIDS)
     assert_runs_as_alone(keeping_all(backbone, batch_tokens=200), RELATED, plain)
 
-    prompts = [np.arange(40, 44), np.arange(60, 75)]
-    for prompt, reply in zip(prompts, write_replies(model, prompts, Sampling(3, temperature=0), 0), strict=True):
-        ids = torch.from_numpy(prompt)[None]
-        alone = plain.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, do_sample=False)
-        assert reply.tolist() == alone[0, len(prompt) :].tolist()
+    monkeypatch.setattr(replies, "ROUND", 3)
+    with caplog.at_level("INFO", "actcache"):
+        assert written(loaded, PROMPTS, Sampling(5, temperature=0), backbone=backbone) == generated(plain, PROMPTS, 5)
+    assert ("fixed batches" in caplog.text) == (family in HYBRIDS)
 
 
 def test_gemma_3n_needs_nothing_for_images_or_sound(tmp_path):
@@ -78,6 +78,8 @@ def test_with_longrope_long_rows_do_not_disturb_short_ones(tmp_path):
     loaded = assert_forward_matches(on_cpu(folder), plainly_loaded(folder, "phi3"))
     exchanges = [loaded.renderer.render(read_row(row)) for row in ROWS]
     assert [len(tokens.ids) > 75 for tokens in exchanges] == [True, True, True, False, False]
+    prompts = [tokens.ids for tokens in exchanges]
+    assert written(loaded, prompts, Sampling(4, temperature=0)) == generated(plainly_loaded(folder, "phi3"), prompts, 4)
 
 
 def save_lora(model, folder, **settings):

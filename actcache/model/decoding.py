@@ -1,0 +1,182 @@
+"""Giving each of many rows its next token, when they differ in length and some begin with the same long prefix.
+
+A row's keys and values are its own span, and perhaps a shared one before that. Spans of like length lie side by side
+on a shelf. Each span is read once a step, by all its rows together, and a row's two results are then merged.
+Shapes: R rows, B spans, Q readers of a span, S slots (a reader of a span), T keys, H key heads, G query heads to each,
+D head width.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from actcache.model.attention import KeysAndValues, as_mask, attending, upload
+from actcache.support.batching import cut_batches
+
+# The keys that can be read in the time that one more shelf costs.
+CPU_SHELF_OVERHEAD = 2048
+GPU_SHELF_OVERHEAD = 32768
+
+
+@dataclass(eq=False)
+class Span:
+    """The keys and values of the tokens from `start` to `stop`."""
+
+    start: int
+    stop: int
+    layers: KeysAndValues = field(default_factory=dict)  # they may go on past `stop`
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+class _Shelf:
+    """Spans that end in one column, with `room` more columns for the tokens to come."""
+
+    def __init__(self, readers: dict[Span, list[int]], room: int, device: torch.device) -> None:
+        self.spans = list(readers)
+        self.lengths = [span.length for span in self.spans]
+        self.width = max(self.lengths)
+        self.room = room
+        most = max(map(len, readers.values()))
+        self.readers = np.array([np.pad(rows, (0, most - len(rows)), "edge") for rows in readers.values()])
+        self.readers_BQ = upload(self.readers, device)
+        positions = np.array([span.stop for span in self.spans])[:, None] + np.arange(-self.width, room)
+        is_padding = positions < np.array([span.start for span in self.spans])[:, None]
+        self.positions_BT = upload(np.where(is_padding, np.iinfo(np.int64).max, positions), device)
+        self._layers: KeysAndValues = {}
+
+    def mask(self, positions_R: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+        """[B, 1, Q, 1, T]"""
+        distances_BQT = positions_R[self.readers_BQ][:, :, None] - self.positions_BT[:, None]
+        is_seen_BQT = distances_BQT >= 0
+        if window is not None:
+            is_seen_BQT &= distances_BQT < window
+        return as_mask(is_seen_BQT, dtype)[:, None, :, None]
+
+    def layer(self, module: nn.Module, *new: Tensor) -> tuple[Tensor, Tensor]:
+        """Its keys and values [B, H, T, D], like the `new` ones [R, H, D].
+
+        The spans move here a layer at a time, so that the memory which they leave is freed as they go.
+        """
+        if module not in self._layers:
+            columns = self.width + self.room
+            keys, values = (each.new_zeros(len(self.spans), each.shape[1], columns, each.shape[2]) for each in new)
+            for lane, (span, length) in enumerate(zip(self.spans, self.lengths, strict=True)):
+                places = (keys[lane, :, self.width - length :], values[lane, :, self.width - length :])
+                for place_HTD, old_HTD in zip(places, span.layers.get(module, ()), strict=False):
+                    place_HTD[:, :length] = old_HTD[:, :length]
+                span.layers[module] = places
+            self._layers[module] = (keys, values)
+        return self._layers[module]
+
+
+def _shelves(readers: dict[Span, list[int]], room: int, device: torch.device) -> list[_Shelf]:
+    spans = sorted(readers, key=lambda span: -span.length)
+    widths = [span.length + room for span in spans]
+    overhead = CPU_SHELF_OVERHEAD if device.type == "cpu" else GPU_SHELF_OVERHEAD
+    cuts = cut_batches(widths, budget=len(spans) * max(widths, default=0), overhead=overhead)
+    return [_Shelf({span: readers[span] for span in spans[cut]}, room, device) for cut in cuts]
+
+
+class DecodingBatch:
+    """Some rows, for up to `steps` tokens each. Rows leave or join by making a new batch of their spans."""
+
+    def __init__(self, model: Any, own: Sequence[Span], shared: Sequence[Span | None], steps: int) -> None:
+        self.model = model
+        self.own = own
+        device = model.device
+        readers: dict[Span, list[int]] = {}
+        for row, span in enumerate(shared):
+            if span is not None:
+                readers.setdefault(span, []).append(row)
+        self.shelves = _shelves({span: [row] for row, span in enumerate(own)}, steps, device)
+        self.shelves += _shelves(readers, 0, device)
+
+        # Each row's slot among the readers of its own span, and of its shared span or else of its own again.
+        rows_S = np.concatenate([shelf.readers.flatten() for shelf in self.shelves])
+        slots_R2 = np.empty((len(own), 2), int)
+        slots_R2[rows_S[: len(own)]] = np.arange(len(own))[:, None]
+        slots_R2[rows_S[len(own) :], 1] = np.arange(len(own), len(rows_S))
+        self.slots_R2 = upload(slots_R2, device)
+        has_span_R2 = upload([[True, span is not None] for span in shared], device).bool()
+        self.unused_R211 = as_mask(has_span_R2, torch.float32)[:, :, None, None]
+
+        self._step = 0
+        self._positions_R = torch.empty(0)
+        self._masks: dict[int | None, list[Tensor]] = {}
+
+    def step(self, ids: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """The logits [rows, vocabulary] after one more token of each row. A row that has ended repeats its last."""
+        ids_R, self._positions_R = upload([ids, positions], self.model.device)
+        self._masks = {}
+        with attending(self.model, self._attend):
+            output = self.model(input_ids=ids_R[:, None], position_ids=self._positions_R[:, None], use_cache=False)
+        self._step += 1
+        for span, position in zip(self.own, positions, strict=True):
+            span.stop = position + 1
+        return output.logits[:, 0]
+
+    def _attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: int | None, options: dict[str, Any]
+    ) -> Tensor:
+        device = query.device
+        keys_RHD, values_RHD = key[:, :, 0], value[:, :, 0]
+        queries_RHGD = query[:, :, 0].unflatten(1, (key.shape[1], -1))
+        scale = options.get("scaling") or query.shape[-1] ** -0.5
+        cap = options.get("softcap")
+        # Some families' logits are all in the thousands, and bfloat16 would round their differences away. So each
+        # query's logit for its own token is taken off inside the product, before the rounding.
+        levels_RHG = (queries_RHGD * keys_RHD[:, :, None]).sum(-1) * (0 if cap else scale)
+        if window not in self._masks:
+            self._masks[window] = [shelf.mask(self._positions_R, window, query.dtype) for shelf in self.shelves]
+
+        results = []
+        for shelf, mask in zip(self.shelves, self._masks[window], strict=True):
+            keys_BHTD, values_BHTD = shelf.layer(module, keys_RHD, values_RHD)
+            readers_BQ = shelf.readers_BQ.to(device)
+            if shelf.room:
+                keys_BHTD[:, :, shelf.width + self._step] = keys_RHD[readers_BQ[:, 0]]
+                values_BHTD[:, :, shelf.width + self._step] = values_RHD[readers_BQ[:, 0]]
+            offsets_BHQGT = mask.to(device) - levels_RHG[readers_BQ].transpose(1, 2).contiguous()[..., None]
+            queries_BHQGD = queries_RHGD[readers_BQ].transpose(1, 2)
+            results.append(_attention(queries_BHQGD, keys_BHTD, values_BHTD, offsets_BHQGT, scale, cap))
+
+        slots_R2 = self.slots_R2.to(device)
+        outputs_R2HGD, totals_R2HG = (torch.cat(parts)[slots_R2] for parts in zip(*results, strict=True))
+        totals_R2HG += self.unused_R211.to(device)
+        if options.get("s_aux") is not None:  # gpt-oss's sinks take a share of the weight, and add nothing
+            sinks_RHG = options["s_aux"].float().view_as(levels_RHG[0]) - levels_RHG
+            totals_R2HG = torch.cat([totals_R2HG, sinks_RHG[:, None]], dim=1)
+        shares_R2HG = totals_R2HG.softmax(1)[:, :2]
+        outputs_RHGD = (outputs_R2HGD * shares_R2HG[..., None]).sum(1)
+        return outputs_RHGD.to(query.dtype).flatten(1, 2)[:, None]
+
+
+def _attention(
+    queries_BHQGD: Tensor,
+    keys_BHTD: Tensor,
+    values_BHTD: Tensor,
+    offsets_BHQGT: Tensor,
+    scale: float,
+    cap: float | None,
+) -> tuple[Tensor, Tensor]:
+    """The outputs [S, H, G, D], and the log of each softmax's total [S, H, G], which torch's fused kernels hide."""
+    queries = queries_BHQGD.flatten(2, 3).flatten(0, 1)
+    keys = keys_BHTD.flatten(0, 1).mT
+    logits = offsets_BHQGT.flatten(2, 3).flatten(0, 1)
+    if cap:
+        logits += (queries @ keys * (scale / cap)).tanh() * cap
+    else:
+        logits.baddbmm_(queries, keys, alpha=scale)
+    weights = logits.softmax(-1)
+    outputs = weights @ values_BHTD.flatten(0, 1)
+    totals = logits.amax(-1).float() - weights.amax(-1).float().log()
+
+    shape = queries_BHQGD.shape[:-1]
+    return outputs.view(*shape, -1).transpose(1, 2).flatten(0, 1), totals.view(shape).transpose(1, 2).flatten(0, 1)
