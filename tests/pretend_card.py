@@ -222,6 +222,8 @@ def _stand_ins(card):
         "get_device_capability": (properties.major, properties.minor),
         "get_device_name": properties.name,
         "current_stream": Queue(),
+        "max_memory_allocated": 0,
+        "reset_peak_memory_stats": None,
     }
     idle = ["_lazy_init", "empty_cache", "set_device", "manual_seed_all", "get_rng_state", "set_rng_state"]
     return (

@@ -2,22 +2,39 @@
 
 import re
 
+import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks import __main__ as benchmarks, counters, epochs, overheads, robustness, speed
+from benchmarks import __main__ as benchmarks, counters, epochs, overheads, robustness, speed, synthetic
+from tests import tiny
+from tests.manual import REPOSITORY
 
 
-def test_the_benchmark_runs_at_a_tiny_size_and_reports_the_whole_job_first(tmp_path, monkeypatch):
+@pytest.fixture
+def figures_of(tmp_path, monkeypatch):
+    """Runs some sections at a tiny size, and gives their figures by name."""
     monkeypatch.setitem(epochs.STUDY, "epochs", 2)
     monkeypatch.setattr(speed, "ROUNDS", 1)
+    monkeypatch.setattr(speed, "GUARD", {"fpr": 0.3, "reply": 2})
+    monkeypatch.setattr(synthetic, "demo_rows", lambda: tiny.rows(80, longest=3))
     monkeypatch.setattr(overheads, "REPLY_TOKENS", 2)
-    sections = "monitor,counts,fitting,streaming,extraction,job"
-    line = ["cpu", "--model", "random-tiny", "--exchanges", "12", "--only", sections, "--work", str(tmp_path)]
-    result = CliRunner().invoke(benchmarks.main, line, catch_exceptions=False)
-    figures = dict(re.findall(r"^\| ([^|]*?) +\| ([\d,.e+-]*\d) +\|$", result.stdout, re.MULTILINE))
+
+    def run(hardware, sections):
+        line = [hardware, "--model", "random-tiny", "--exchanges", "12", "--only", sections, "--work", str(tmp_path)]
+        result = CliRunner().invoke(benchmarks.main, line, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        figures = dict(re.findall(r"^\| ([^|]*?) +\| ([\d,.e+-]*\d) +\|$", result.stdout, re.MULTILINE))
+        assert not list(tmp_path.iterdir())
+        return {name: float(value.replace(",", "")) for name, value in figures.items()}
+
+    return run
+
+
+def test_the_benchmark_runs_at_a_tiny_size_and_reports_the_whole_job_first(figures_of):
+    figures = figures_of("cpu", "monitor,counts,fitting,streaming,extraction,job")
     assert next(iter(figures)) == "The whole job at rank 8 / recomputing"
-    assert all(float(value.replace(",", "")) > 0 for value in figures.values())
+    assert all(value > 0 for value in figures.values())
     assert figures.keys() >= {
         "A second study, from a cold disk / recomputing",
         "Extraction, full int4 / the lower of bare forward and disk",
@@ -28,7 +45,18 @@ def test_the_benchmark_runs_at_a_tiny_size_and_reports_the_whole_job_first(tmp_p
         "Reads for each GB, full int4",
         "Time of guarded decoding / bare decoding",
     }
-    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.cuda
+def test_the_sections_of_the_gpu_check_run(figures_of):
+    sections = re.findall(r"-m benchmarks gpu --only (\S+)", (REPOSITORY / ".ci/gpu").read_text())
+    figures = figures_of("gpu", ",".join(sections))
+    assert figures.keys() >= {
+        "The whole job at rank 8 / recomputing",
+        "Extraction, rank 8 / the lower of bare forward and disk",
+        "Seconds for a guard from 80 rows",
+        "Its peak GB on the card",
+    }
 
 
 def test_launches_leave_out_views():
