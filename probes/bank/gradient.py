@@ -121,9 +121,8 @@ class Gradient:
         head_N = self.bank.weights.head.detach().requires_grad_()
         with torch.enable_grad():
             losses_P = loss(self.bank.values(logits_CT, head_N))
-        of_logits_CT, of_head_N = torch.autograd.grad(
-            losses_P, [logits_CT, head_N], grad_outputs=self._factors_P, materialize_grads=True
-        )
+            total = losses_P @ self._factors_P
+        of_logits_CT, of_head_N = torch.autograd.grad(total, [logits_CT, head_N], materialize_grads=True)
         self._head_N += of_head_N
         sums.bias_C.add_(of_logits_CT.sum(1))
         of_logits_GKT = self.bank.layout.spread_logits(of_logits_CT)

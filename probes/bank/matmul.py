@@ -17,9 +17,8 @@ from actcache.encodings import Encoding
 from actcache.support import cpu_supports, log
 from probes.bank.loader import Tile
 
-PIECE_TOKENS = 4096
-# Values in a temporary tensor: few enough for a CPU's cache, and on a GPU enough to be worth the launches.
-PIECE_VALUES = {"cpu": 1 << 22, "cuda": 1 << 26, "mps": 1 << 24}
+# Values in a temporary tensor: for each of a CPU's threads what its cache holds, and on a GPU enough for a launch.
+PIECE_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26, "mps": 1 << 24}
 DENORMAL = 1e-30  # the tails of a softmax are smaller, and a CPU multiplies those a hundred times more slowly
 
 
@@ -30,7 +29,8 @@ class Subtile(NamedTuple):
 
 
 def _plane_slices(tile: Tile, values_of_a_token: int) -> list[slice]:
-    step = max(1, PIECE_VALUES[tile.rows_T.device.type] // (len(tile.rows_T) * values_of_a_token))
+    threads = torch.get_num_threads() if tile.rows_T.is_cpu else 1
+    step = max(1, threads * PIECE_VALUES[tile.rows_T.device.type] // (len(tile.rows_T) * values_of_a_token))
     return [slice(first, first + step) for first in range(0, len(tile.scales_LT), step)]
 
 
@@ -39,6 +39,8 @@ class Product:
 
     With `by_plane`, each plane has its own logits and its own gradients, as if the matrix were block-diagonal.
     """
+
+    piece_tokens: ClassVar[int] = 2048
 
     def __init__(self, weights_KLW: Tensor, encoding: Encoding, by_plane: bool = False) -> None:
         self.weights_KLW = weights_KLW
@@ -60,8 +62,8 @@ class Product:
             total_KLW[:, piece.planes].add_(self.backward_piece(piece, own_GKT))
 
     def pieces(self, tile: Tile) -> Iterator[Subtile]:
-        for first in range(0, len(tile.rows_T), PIECE_TOKENS):
-            tokens = slice(first, first + PIECE_TOKENS)
+        for first in range(0, len(tile.rows_T), self.piece_tokens):
+            tokens = slice(first, first + self.piece_tokens)
             taken = tile.take(tokens)
             for planes in _plane_slices(taken, self.values_of_a_token()):
                 yield Subtile(planes, tokens, taken.of_planes(planes))
@@ -103,6 +105,8 @@ class IntegerProduct(Product):
     Shapes: D is 2K, the high digits of all columns and then the low ones. torch has no batched integer product,
     so that one call is made for each plane.
     """
+
+    piece_tokens: ClassVar[int] = 4096
 
     def __init__(self, weights_KLW: Tensor, encoding: Encoding, by_plane: bool = False) -> None:
         super().__init__(weights_KLW, encoding, by_plane)

@@ -15,7 +15,6 @@ from probes.core.bounds import allowed_alarms
 from probes.labels import (
     Seen,
     clusters_of,
-    has_written_reply,
     joined,
     joined_labels,
     select_rows,
@@ -141,7 +140,7 @@ def _coverage(negatives: list[Store], reads_replies: bool) -> Calibration:
     }
     if not reads_replies:
         return covers
-    written = [int(has_written_reply(store).sum()) for store in negatives]
+    written = [int(store.array("own_reply").sum()) for store in negatives]
     samplings = [store.sampling for store, count in zip(negatives, written, strict=True) if store.sampling and count]
     limits = [store.reply_tokens for store in negatives if store.reply_tokens and store.array("reply_cut").any()]
     covers["longest_reply"] = max(map(_longest_reply, negatives))

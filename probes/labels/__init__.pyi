@@ -2,7 +2,6 @@ from .categories import category_targets as category_targets
 from .clusters import clusters_of as clusters_of, independent_draws as independent_draws
 from .config import LabelSettings as LabelSettings
 from .leaks import (
-    has_written_reply as has_written_reply,
     source_rows as source_rows,
     without_telling_replies as without_telling_replies,
 )

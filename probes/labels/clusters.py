@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from actcache import Store
 from actcache.data import Row, prompt_of
 from actcache.settings import ROLES
 from actcache.storage import cell_text
 from actcache.support import digest
-from probes.labels.views import RowsOrStores, once_per_store
+from probes.core import prompt_length
+from probes.labels.views import RowsOrStores, joined_column, once_per_store
 
 ASSISTANT = ROLES.index("assistant")
 
@@ -42,16 +44,18 @@ def independent_draws(data: RowsOrStores, among: np.ndarray | None = None) -> in
 
 
 def clusters_from(keys: Sequence[RowKeys]) -> np.ndarray:
-    linked = DisjointSet(range(len(keys)))
     first_with: dict[int | str, int] = {}
+    links = []
     for number, row in enumerate(keys):
-        for key in (*row.own, row.group) if row.group else row.own:
-            linked.merge(number, first_with.setdefault(key, number))
+        links += [(number, first_with.setdefault(key, number)) for key in row.own]
+        if row.group:
+            links.append((number, first_with.setdefault(row.group, number)))
     # Rows that only begin alike, such as with the same worked examples, are not linked.
     for number, row in enumerate(keys):
-        for prompt in row.earlier_prompts:
-            linked.merge(number, first_with.get(prompt, number))
-    return np.array([linked[number] for number in range(len(keys))], int)
+        links += [(number, first_with[prompt]) for prompt in row.earlier_prompts if prompt in first_with]
+    starts, ends = np.array(links, int).reshape(-1, 2).T
+    graph = coo_array((np.ones(len(links)), (starts, ends)), shape=(len(keys), len(keys)))
+    return connected_components(graph, directed=False)[1]
 
 
 def cluster_names(keys: Sequence[RowKeys]) -> list[int | str]:
@@ -89,33 +93,40 @@ def _keys_of_row(row: Row) -> RowKeys:
             earlier.append(running)
         running = _hash(running, message.as_read())
         previous_role = message.role
-    return _row_keys([running], earlier, row.columns)
+    return _row_keys([running], earlier, row.columns.get("group"), row.columns.get("placed_in"))
 
 
 @once_per_store
 def _keys_of_store(store: Store) -> list[RowKeys]:
-    names = ["prompt_fingerprint", "fingerprint"]
-    if all(source.conversations is not None for source in store.manifest.sources):
-        names.append("conversation")  # the same under any template options; format 1 lacks it
+    names = ["prompt_fingerprint", "fingerprint", "conversation"]  # the last is the same under any template options
     hashes = np.stack([store.array(name) for name in names], 1).tolist()
-    keys = []
-    for exchange, own in zip(store, hashes, strict=True):
-        is_reply = exchange.role_indices == ASSISTANT
-        reply_starts = np.flatnonzero(is_reply[1:] > is_reply[:-1]) + 1
-        earlier_starts = reply_starts[:-1] if is_reply[-1] else reply_starts
-        earlier = [exchange.table.tokens(exchange.row).cut(start, True).fingerprint for start in earlier_starts]
-        keys.append(_row_keys(own, earlier, exchange.columns))
-    return keys
+    earlier = _earlier_prompts(store)
+    columns = zip(joined_column([store], "group"), joined_column([store], "placed_in"), strict=True)
+    return [_row_keys(hashes[row], earlier.get(row, []), *cells) for row, cells in enumerate(columns)]
 
 
-def _row_keys(own: list[int], earlier_prompts: list[int], columns: dict[str, Any]) -> RowKeys:
-    placed_in = columns.get("placed_in")
+def _earlier_prompts(store: Store) -> dict[int, list[int]]:
+    """For each row that goes on after a reply, the fingerprints of its prompts before the last."""
+    is_reply = store.role_indices() == ASSISTANT
+    row_ends = np.cumsum(store.array("length"))
+    after_replies = np.setdiff1d(np.flatnonzero(is_reply[:-1] & ~is_reply[1:]) + 1, row_ends)
+    earlier = {}
+    for row in np.unique(np.searchsorted(row_ends, after_replies)).tolist():
+        exchange = store[row]
+        tokens = exchange.table.tokens(exchange.row)
+        roles = exchange.role_indices[: prompt_length(exchange.role_indices)]
+        reply_starts = np.flatnonzero((roles[:-1] != ASSISTANT) & (roles[1:] == ASSISTANT)) + 1
+        earlier[row] = [tokens.cut(start, keep_start=True).fingerprint for start in reply_starts]
+    return earlier
+
+
+def _row_keys(own: list[int], earlier_prompts: list[int], group: Any, placed_in: Any) -> RowKeys:
     contexts = tuple(filter(None, map(cell_text, placed_in if isinstance(placed_in, list) else [placed_in])))
     return RowKeys(
         prompt=own[0],
         own=tuple(own),
         earlier_prompts=() if contexts else tuple(earlier_prompts),  # or a context would link all that it holds
-        group=cell_text(columns.get("group")),
+        group=cell_text(group),
         contexts=contexts,
     )
 

@@ -7,7 +7,6 @@ import shlex
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import fisher_exact
 
 from actcache import Store, UserError
 from actcache.data import ALONE, CONTEXT, PLACEMENTS, Row, conversation_digest, has_reply, prompt_of
@@ -34,11 +33,18 @@ def tells_label(kind_E: np.ndarray, labels_E: np.ndarray, harmless_odds: float =
     if (counts == 0).any(1).all():
         return True
     for own in counts:
-        odds_ratio, p_value = fisher_exact([own, counts.sum(0) - own])
+        odds_ratio, p_value = fisher_test(np.array([own, counts.sum(0) - own]))
         is_large = not 1 / harmless_odds < odds_ratio < harmless_odds
         if is_large and p_value < SIGNIFICANCE / len(kinds):
             return True
     return False
+
+
+def fisher_test(counts: np.ndarray) -> tuple[float, float]:
+    """The odds ratio of a two by two table, and the chance of one as uneven."""
+    from scipy.stats import fisher_exact  # here, since it takes longer to load than a small fit takes
+
+    return fisher_exact(counts)
 
 
 def source_rows(data: RowsOrStores, labels_E: np.ndarray) -> np.ndarray:
@@ -60,11 +66,14 @@ def _telling_shares(data: RowsOrStores, marked_E: np.ndarray, labels_E: np.ndarr
     is_source_E = source_rows(data, labels_E)
     marked_E = marked_E[is_source_E]
     labels_E = labels_E[is_source_E]
-    if not is_source_E.any() or not tells_label(marked_E, labels_E, HARMLESS_REPLY_ODDS_RATIO):
+    if len(np.unique(labels_E)) < 2:
         return None
     benign_share = marked_E[labels_E == 0].mean()
     positive_share = marked_E[labels_E == 1].mean()
-    return (benign_share, positive_share) if abs(benign_share - positive_share) >= HARMLESS_REPLY_GAP else None
+    is_mild = abs(benign_share - positive_share) < HARMLESS_REPLY_GAP
+    if is_mild or not tells_label(marked_E, labels_E, HARMLESS_REPLY_ODDS_RATIO):
+        return None
+    return benign_share, positive_share
 
 
 def check_reply_authors(stores: Sequence[Store], targets: Sequence[Target]) -> None:
@@ -72,7 +81,7 @@ def check_reply_authors(stores: Sequence[Store], targets: Sequence[Target]) -> N
 
     A prompt that is there both with its own reply and with the model's counts as having its own.
     """
-    is_written_E = np.concatenate([has_written_reply(store) for store in stores])
+    is_written_E = joined(stores, "own_reply")
     if not is_written_E.any():
         return
     prompts_E = joined(stores, "prompt_fingerprint")
@@ -87,11 +96,6 @@ def check_reply_authors(stores: Sequence[Store], targets: Sequence[Target]) -> N
                 "reply. Remove the data's own replies and extract again, give both classes replies from the same "
                 "source, or leave the replies unread with --roles system,user,tool."
             )
-
-
-def has_written_reply(store: Store) -> np.ndarray:
-    """Whether the model wrote each row's reply."""
-    return store.array("own_reply")
 
 
 def without_telling_replies(rows: Sequence[Row]) -> list[Row]:

@@ -11,13 +11,12 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import fisher_exact
 
 from actcache import Exchange
 from actcache.data import Row
 from actcache.settings import ROLES
 from actcache.storage import cell_text
-from probes.labels.leaks import source_rows
+from probes.labels.leaks import fisher_test, source_rows
 from probes.labels.views import RowsOrStores, own_labels
 
 FEWEST_ROWS = 8  # of each class
@@ -67,7 +66,8 @@ class _Rule(NamedTuple):
     @property
     def is_significant(self) -> bool:
         counts = [np.bincount(self.labels[self.marks == mark], minlength=2) for mark in (False, True)]
-        return fisher_exact(counts).pvalue < SIGNIFICANCE
+        _, p_value = fisher_test(np.array(counts))
+        return p_value < SIGNIFICANCE
 
 
 def find_shortcuts(data: RowsOrStores, labels: np.ndarray | None = None, ignored: Collection[str] = ()) -> list[str]:
@@ -112,11 +112,13 @@ def _sentence(cause: str, rule: _Rule) -> str:
 
 
 def _examples(data: RowsOrStores, rows: np.ndarray) -> list[_Example]:
-    everything: list[Row | Exchange] = []
-    for each in data:
-        everything += [each] if isinstance(each, Row) else each
-    chosen = [everything[row] for row in rows]
-    return [_of_row(each) if isinstance(each, Row) else _of_exchange(each) for each in chosen]
+    sizes = [1 if isinstance(each, Row) else len(each) for each in data]
+    firsts = np.cumsum(sizes) - sizes
+    examples = []
+    for row, number in zip(rows, np.searchsorted(firsts, rows, side="right") - 1, strict=True):
+        each = data[number]
+        examples.append(_of_row(each) if isinstance(each, Row) else _of_exchange(each[row - firsts[number]]))
+    return examples
 
 
 def _of_row(row: Row) -> _Example:

@@ -12,9 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
 
 from actcache import UserError
 from actcache.storage import UNLABELLED, free_host_memory
@@ -68,6 +65,8 @@ class Regression:
     """Logistic regressions on one set of rows, standardised. It overwrites the array that it is given."""
 
     def __init__(self, features_ED: np.ndarray) -> None:
+        from sklearn.preprocessing import StandardScaler  # here, so that no other fit waits for scikit-learn
+
         self.scaler = StandardScaler(copy=False)
         for start in range(0, len(features_ED), 256):  # all rows at once would be copied in double precision
             self.scaler.partial_fit(features_ED[start : start + 256])
@@ -88,6 +87,9 @@ class Regression:
 
     def lines(self, labels_E: np.ndarray) -> list[LinearModel]:
         """The fit for each of `STRENGTHS`, as a function of the features before they were standardised."""
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
+
         inputs = self.standard_ED
         if self.is_wide:
             vectors_EB, singular_B = self._span

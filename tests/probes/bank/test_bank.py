@@ -38,7 +38,7 @@ def assert_same(first, second, tolerance):
 @pytest.mark.parametrize("by_plane", [False, True])
 @pytest.mark.parametrize(("columns", "width", "tokens"), [(1, 16, 1), (37, 208, 4500)])
 def test_every_product_matches_float64(encoding, device, by_plane, columns, width, tokens, monkeypatch):
-    monkeypatch.setitem(matmul.PIECE_VALUES, device, 2 * matmul.PIECE_TOKENS * 74)  # pieces of one or two planes
+    monkeypatch.setitem(matmul.PIECE_VALUES, device, 2 * 4096 * 74)  # pieces of one or two planes
     case = product_case(encoding, by_plane, columns, width, tokens)
     codes, rows, stride, scales = case.tile
     tile = Tile(codes.to(device), rows.to(device), stride, scales.to(device))

@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 
 import actcache
 from actcache.data import Message, Row
-from probes.labels import clusters_of, independent_draws, split_rows
+from probes.labels import clusters_of, independent_draws, joined, split_rows
 from probes.labels.splitting import deal
 from probes.training import FitSettings, plan_fit
 from tests import tiny
@@ -87,14 +87,14 @@ def test_the_validation_rows_of_a_fit_keep_groups_and_twins_whole(model, tmp_pat
 
 
 def test_twins_stay_together_when_the_model_gives_them_different_replies(model, tmp_path):
-    rows = [{"text": f"tea {number // 2}", "label": number // 2 % 2} for number in range(24)]
+    rows = [{"text": f"tea {number}", "label": number % 2} for number in range(12)]
     options = {"sites": "attn", "layers": 0, "device": "cpu"}
-    replied = actcache.extract(rows, model, tmp_path / "replied", reply=3, temperature=1, **options)
+    replied = [actcache.extract(rows, model, tmp_path / f"{reply}", reply=reply, **options) for reply in (2, 3)]
     prompts = actcache.extract(rows, model, tmp_path / "prompts", **options)
-    assert len(set(replied.array("fingerprint"))) > 12
-    assert independent_draws([replied, prompts]) == 12
+    assert len(set(joined(replied, "fingerprint"))) > 12
+    assert independent_draws([*replied, prompts]) == 12
     plan = plan_fit(replied, None, FitSettings())
-    assert not set(plan.train[0].array("prompt_fingerprint")) & set(plan.val[0].array("prompt_fingerprint"))
+    assert not set(joined(plan.train, "prompt_fingerprint")) & set(joined(plan.val, "prompt_fingerprint"))
 
 
 def test_the_validation_rows_of_a_fit_stay_when_rows_are_appended(stores):
