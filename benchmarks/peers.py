@@ -4,6 +4,7 @@ import os
 import random
 from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from benchmarks.workbench import Workbench, tokens_of
 
 SAMPLE_ROWS = 320
 LOOP_BATCH = 32
+MANY = 25  # probes
 DTYPES = ("bfloat16", "float32")
 
 
@@ -34,37 +36,55 @@ def peers(bench: Workbench) -> None:
         whole[start : start + length] for start, length in zip(*map(sample.array, ("start", "length")), strict=True)
     ]
     labels = torch.from_numpy(sample.labels).long()
-    loops = {f"Plain loop, {dtype}": _plain_loop(acts, labels, dtype) for dtype in DTYPES}
-    _compare(bench, "One softmax probe / a plain loop", "softmax", loops, sample)
+    softmax = {"aggregators": "softmax", "seeds": 1}
+    one = _compare(bench, "One softmax probe / a plain loop", softmax, _plain_loops(acts, labels, probes=1), sample)
+    title = f"{MANY} softmax probes / a loop that trains them all at once"
+    many = _compare(bench, title, softmax | {"seeds": MANY}, _plain_loops(acts, labels, probes=MANY), sample)
+    bench.sheet.figure(f"{MANY} softmax probes / a loop that trains them in turn", MANY * many.ours / one.theirs)
     rolling = {f"probelab's RollingAttention, {dtype}": _probelab(acts, labels, dtype) for dtype in DTYPES}
-    _compare(bench, "RMAttn / probelab's", "rmattn", rolling, sample)
+    _compare(bench, "RMAttn / probelab's", {"aggregators": "rmattn", "seeds": 1}, rolling, sample)
     _compare_extraction(bench, rows[: len(rows) // 2])
 
 
-def _compare(bench: Workbench, title: str, aggregator: str, theirs: dict[str, Work], sample: Store) -> None:
+class Speeds(NamedTuple):
+    """Tokens a second."""
+
+    ours: float
+    theirs: float
+
+
+def _compare(bench: Workbench, title: str, settings: dict[str, Any], theirs: dict[str, Work], sample: Store) -> Speeds:
+    """An epoch from RAM on both sides."""
     store = bench.full(bench.encodings[0]).store
-    with warm_epochs(store, "cpu", ON_HOST, aggregators=aggregator, seeds=1, **LARGE_STEPS) as epochs:
+    with warm_epochs(store, "cpu", ON_HOST, **settings, **LARGE_STEPS) as epochs:
         times = race(theirs | {"ours": epochs.train}, rounds=3)
-    ours = bench.sheet.rate(f"One {aggregator}, full {bench.encodings[0]}", tokens_of(store), times.pop("ours"))
+    own_name = f"{settings['seeds']} × {settings['aggregators']}, full {bench.encodings[0]}"
+    ours = bench.sheet.rate(own_name, tokens_of(store), times.pop("ours"))
     fastest = max(bench.sheet.rate(name, tokens_of(sample), taken) for name, taken in times.items())
     bench.sheet.figure(title, ours / fastest)
+    return Speeds(ours, fastest)
 
 
-def _plain_loop(acts: Sequence[Tensor], labels: Tensor, dtype_name: str) -> Work:
-    """An epoch of one softmax probe on padded batches of [tokens, features] in RAM, bucketed by length."""
+def _plain_loops(acts: Sequence[Tensor], labels: Tensor, probes: int) -> dict[str, Work]:
+    return {f"Plain loop, {probes} × softmax, {dtype}": _plain_loop(acts, labels, probes, dtype) for dtype in DTYPES}
+
+
+def _plain_loop(acts: Sequence[Tensor], labels: Tensor, probes: int, dtype_name: str) -> Work:
+    """An epoch of softmax probes, as one linear layer, on padded batches of [tokens, features] bucketed by length."""
     dtype = getattr(torch, dtype_name)
-    probe = torch.nn.Linear(acts[0].shape[1], 1, dtype=dtype)
-    optimiser = torch.optim.AdamW(probe.parameters(), lr=5e-5, fused=True)
+    linear = torch.nn.Linear(acts[0].shape[1], probes, dtype=dtype)
+    optimiser = torch.optim.AdamW(linear.parameters(), lr=5e-5, fused=True)
     lengths = torch.tensor([len(each) for each in acts])
 
     def epoch() -> None:
         for rows in lengths.argsort().split(LOOP_BATCH):
             padded = pad_sequence([acts[row] for row in rows], batch_first=True).to(dtype)
-            logits = probe(padded)[..., 0].float()
+            logits = linear(padded).float()
             is_padding = torch.arange(logits.shape[1]) >= lengths[rows, None]
-            weights = logits.masked_fill(is_padding, -torch.inf).softmax(1)
+            weights = logits.masked_fill(is_padding[..., None], -torch.inf).softmax(1)
+            scores = (weights * logits).sum(1)
             optimiser.zero_grad()
-            binary_cross_entropy_with_logits((weights * logits).sum(1), labels[rows].float()).backward()
+            binary_cross_entropy_with_logits(scores, labels[rows, None].float().expand_as(scores)).backward()
             optimiser.step()
 
     return epoch
