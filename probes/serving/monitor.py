@@ -25,7 +25,7 @@ from actcache.model import (
     load_tokenizer,
     with_template,
 )
-from actcache.settings import ModelSpec
+from actcache.settings import ModelSpec, check_positive
 from actcache.support import log
 from probes.core.probe import Probes
 from probes.core.projection import Projection
@@ -119,9 +119,8 @@ class Monitor:
         compare_adapters(self.causal_lm, self.scorer.probes)
         self._must_copy = not leaves_activations(self.causal_lm, self.scorer.sites, self.scorer.layers)
         recorded = self.scorer.probes[0].model
-        self.tokenizer = with_template(
-            tokenizer or load_tokenizer(ModelSpec(recorded.name, recorded.revision)), recorded
-        )
+        tokenizer = tokenizer or load_tokenizer(ModelSpec(recorded.name, recorded.revision))
+        self.tokenizer = with_template(tokenizer, recorded)
         self.renderer = Renderer(self.tokenizer, self.scorer.template_options)
         check_template(self.scorer.probes, self.renderer)
         self._vocabulary = self.causal_lm.config.get_text_config().vocab_size
@@ -154,9 +153,10 @@ class Monitor:
                 raise UserError("Give either a prompt, or input_ids as a tensor (return_tensors='pt').")
             prompts = self._prompts(inputs if input_ids is None else input_ids, attention_mask, chat, checkpoint)
             asked = self._asked_tokens(stated, prompts.ids_RT.shape[1])
+            check_positive(**{"The length of a reply": asked})
             length = {"max_new_tokens": min(asked, self.reply_limit or asked), "max_length": None}
             options = options | checkpoint.overrides | self._sampling(stated) | length
-            if stated.get("cache_implementation"):
+            if "cache_implementation" in stated:  # the call's own kind of growing cache comes first
                 options["cache_implementation"] = stated["cache_implementation"]
 
             if streamer is not None:

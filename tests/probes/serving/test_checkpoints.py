@@ -77,6 +77,7 @@ def beams(folder):
         template_of_a_processor,
         end_only_as_the_tokenizers_eos,
         end_only_in_the_template,
+        stop_strings,
         negative_pad,
         pad_beyond_the_embedding,
         static_cache,

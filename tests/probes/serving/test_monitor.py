@@ -327,6 +327,7 @@ def test_a_text_that_imitates_a_conversation_stays_one_user_turn(llama, calm, te
     [
         ({"inputs": 5}, "no prompt"),
         ({"input_ids": [[1, 2]]}, "as a tensor"),
+        ({"inputs": "tea", "max_length": 3}, "length of a reply"),
         ({"input_ids": torch.tensor([[1, 259]])}, "tokens that the model lacks"),
         ({"inputs": "tea", "input_ids": torch.tensor([[1, 2]])}, "either"),
         ({"input_ids": torch.tensor([[1, 2]]), "attention_mask": torch.ones(2)}, "like input_ids"),
