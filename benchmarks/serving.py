@@ -20,6 +20,7 @@ from probes.aggregators import AGGREGATORS
 from probes.core import Features, Probe
 from probes.core.projection import Projection
 from probes.serving import Scorer
+from probes.serving.release import ReleaseRule
 from probes.serving.vllm_plugin.hooks import ProjectingHooks
 from probes.serving.vllm_plugin.scoring import (
     HeldOutput,
@@ -61,12 +62,11 @@ def random_probe(kind: str) -> Probe:
 def scoring_ms(probe: Probe, streams: int) -> float:
     """CPU time in vLLM's scheduler: keeping the logits for the prefix cache, scoring, holding and releasing."""
     prefixes = PrefixLogitCache(BLOCK_SIZE, capacity=10**6, is_cached=lambda _block: True)
-    scorer = RequestScorer(Scorer(probe, rows=0), prefixes, shadow=False)
+    scorer = RequestScorer(Scorer(probe, rows=0), prefixes)
     prompt = Tokens(ids=np.zeros(PROMPT_TOKENS, np.int32), roles=np.full(PROMPT_TOKENS, ROLES.index("user")), opening=0)
     blocks = (PROMPT_TOKENS + STEPS) // BLOCK_SIZE
-    states = [
-        scorer.open(prompt, PrefixCursor([(stream, block) for block in range(blocks)])) for stream in range(streams)
-    ]
+    cursors = [PrefixCursor([(stream, block) for block in range(blocks)]) for stream in range(streams)]
+    states = [scorer.open(prompt, cursor, ReleaseRule([probe.threshold])) for cursor in cursors]
     sums_RTC = np.random.default_rng(0).normal(size=(streams, PROMPT_TOKENS + STEPS, len(probe.bias))).astype("float32")
     scorer.read([ProjectedTokens(state, 0, sums_RTC[row, :PROMPT_TOKENS]) for row, state in enumerate(states)])
 
@@ -76,8 +76,8 @@ def scoring_ms(probe: Probe, streams: int) -> float:
             [ProjectedTokens(state, position, sums_RTC[row, position, None]) for row, state in enumerate(states)]
         )
         for state in states:
-            if not scorer.must_stop(state):
-                scorer.release(state)
+            if not state.must_stop:
+                state.release()
             state.held.append(HeldOutput(output=None, needs=position + 2))
     return 1000 * (time.process_time() - start) / STEPS
 

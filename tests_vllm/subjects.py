@@ -47,8 +47,8 @@ class Subject:
         return _score(probe, *self._exchange(probe, prompt, reply))
 
     def prompt_score(self, probe, prompt):
-        header = len("<assistant\n")
-        return self.score(probe, prompt[:-header], [])
+        last_header = max(position for position, id in enumerate(prompt) if id == TURN_START)
+        return self.score(probe, prompt[:last_header], [])
 
     def _exchange(self, probe, prompt, reply):
         """The probe's activations [T, L, H] and the roles, from the end of the template's opening on."""

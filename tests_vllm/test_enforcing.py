@@ -1,7 +1,9 @@
 """What leaves a guarded engine, against what leaves an unguarded one."""
 
+import os
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -92,7 +94,7 @@ def test_a_reply_stops_before_the_token_that_flags_it(qwen, probe, unguarded, tm
 def lenient(qwen, probe, tmp_path_factory):
     log = tmp_path_factory.mktemp("lenient") / "log.jsonl"
     guard = qwen.save(probe, "lenient", threshold=1e6, reply_tokens=8)
-    arguments = probes.vllm_arguments(guard, log=log, limit_replies=True)
+    arguments = probes.vllm_arguments(guard, log=log)
     with engine(asynchronous=True, **arguments, enable_prompt_embeds=True) as llm:
         yield llm, log
 
@@ -106,9 +108,16 @@ class TestWhenNothingIsFlagged:
         for result, expected in zip(results, plain, strict=True):
             assert_alike(result, expected)
 
-    def test_a_reply_ends_at_the_calibrated_length_if_the_operator_asks(self, lenient, qwen):
+    def test_a_reply_ends_at_the_calibrated_length(self, lenient, qwen):
         [result] = generate(lenient[0], [qwen.ids("cat")], {"max_tokens": 50, "min_tokens": 40})
         assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (8, "length")
+
+    def test_a_reply_ends_at_each_of_the_checkpoints_end_tokens(self, lenient, unguarded, monkeypatch):
+        plain = unguarded[0][0]
+        ids = list(plain.outputs[0].token_ids)
+        monkeypatch.setattr(scheduler_of(lenient[0]), "_end_ids", [ids[3]])
+        [result] = generate(lenient[0], [plain.prompt_token_ids], {})
+        assert (list(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (ids[:4], "stop")
 
     def test_embeddings_are_refused(self, lenient):
         [result] = lenient[0].generate({"prompt_embeds": torch.randn(5, SIZES["hidden_size"])}, use_tqdm=False)
@@ -171,7 +180,6 @@ def test_the_self_test_refuses_another_model(qwen, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
         ({"scheduler_cls": None}, "needs both"),
         ({"additional_config": {}}, "which probes"),
     ],
@@ -180,3 +188,16 @@ def test_what_the_guard_cannot_follow_is_refused_at_start(qwen, change, message)
     arguments = probes.vllm_arguments(qwen.run, shadow=True) | change
     with pytest.raises(UserError, match=message), engine(**arguments):
         pass
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--kv-sharing-fast-prefill"], "cannot follow --kv-sharing-fast-prefill"),
+        (["--chat-template", tiny.CHATML.replace("Be kind.", "Be brief.")], "template"),
+    ],
+)
+def test_the_command_refuses_vllms_options_before_an_engine_starts(qwen, words, message, monkeypatch):
+    monkeypatch.setattr("vllm.entrypoints.cli.main.main", pytest.fail)
+    with mock.patch.dict(os.environ), pytest.raises(UserError, match=message):
+        probes.serve(qwen.run, ["--dtype", "float32", *words], shadow=True)

@@ -1,5 +1,7 @@
 """On the same ids, the served score is the offline score, whatever way vLLM takes through them."""
 
+from unittest import mock
+
 import pytest
 
 import probes
@@ -71,13 +73,38 @@ def test_chunks_cache_hits_and_preemption(subject_of, tmp_path, family, served_c
         assert rows[:, CONTEXT].any()  # the token sampled after it stayed in its own row
     assert_scores_are_offline_scores(subject, results, log)
 
-    # Eight different prompts allow no false alarm at this rate, so the threshold is the highest score.
+    # Seven conversations allow no false alarm at this rate, so the threshold is the highest score.
     probe = subject.probe("sc-topk", "mlp")
     [calibrated] = probes.calibrate(probe, log, fpr=0.35)
-    first_replies = [(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]
-    del first_replies[4]  # a repeat
-    assert calibrated.calibration["negatives"] == 8
-    assert calibrated.threshold == pytest.approx(max(subject.score(probe, *each) for each in first_replies), abs=1e-3)
+    scores = [
+        subject.score(probe, each.prompt_token_ids, reply.token_ids) for each in results for reply in each.outputs
+    ]
+    assert calibrated.calibration["negatives"] == 7
+    assert calibrated.threshold == pytest.approx(max(scores), abs=1e-3)
+
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_only_accepted_drafts_are_scored(qwen, tmp_path, asynchronous):
+    """Three allowed tokens make a reply that repeats itself, though not always."""
+    log = tmp_path / "log.jsonl"
+    allowed = qwen.tokenizer.encode("abc")
+    sampling = {"temperature": 0, "allowed_token_ids": allowed, "max_tokens": 20}
+    prompts = [qwen.ids(text) for text in ("abcabc aaaa bbbb", "cab", "c" * (CONTEXT - len(qwen.ids("")) - 6))]
+    with engine(asynchronous, **shadow(qwen, log), speculative_config=NGRAM) as llm:
+        scheduler = scheduler_of(llm)
+        scheduler.make_spec_decoding_stats = count = mock.Mock(return_value=None)
+        results = generate(llm, prompts, sampling)
+        # A reply that ends at each place among the drafts, and one that goes on from cached tokens of a reply.
+        results += generate(llm, prompts[:1] * 3, [sampling | {"max_tokens": limit} for limit in (17, 18, 19)])
+        results += generate(llm, [[*prompts[0], *results[0].outputs[0].token_ids]], sampling | {"max_tokens": 2})
+        assert results[-1].num_cached_tokens > len(prompts[0]) and not scheduler._guarded
+    steps = [(call.kwargs["num_accepted_tokens"], call.kwargs["num_draft_tokens"]) for call in count.mock_calls]
+    assert any(accepted > 1 for accepted, _ in steps) and any(accepted < drafts for accepted, drafts in steps)
+    assert [len(result.outputs[0].token_ids) for result in results] == [20, 20, 6, 17, 18, 19, 2]
+    assert_scores_are_offline_scores(qwen, results, log)
 
 
 def test_an_adapter_is_required_and_scored(qwen, tmp_path):

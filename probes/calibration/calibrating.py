@@ -18,7 +18,7 @@ from actcache.workers import using
 from probes.bank import score_store
 from probes.calibration.destination import Destination
 from probes.calibration.evidence import Evidence
-from probes.calibration.from_logs import evidence_from_logs
+from probes.calibration.from_logs import evidence_from_logs, logs_among
 from probes.calibration.from_stores import StoreScorer, evidence_from_stores
 from probes.calibration.outlook import recall_outlook
 from probes.calibration.settings import CalibrateSettings
@@ -45,7 +45,7 @@ def calibrate(
     loaded = load(probes)
     is_folder = isinstance(probes, str | os.PathLike) and Path(probes).expanduser().is_dir()
     destination = None if out is None else Destination(out, loaded, is_folder, overwrite)
-    logs = _logs_among(stores)
+    logs = logs_among(stores)
     if logs:
         evidence = evidence_from_logs(loaded, logs, chosen)
     else:
@@ -59,16 +59,6 @@ def calibrate(
     if destination:
         destination.write(results)
     return results
-
-
-def _logs_among(sources: Stores) -> list[Path]:
-    """A store is a folder or a URL, and a log is a file."""
-    listed = [sources] if isinstance(sources, str | os.PathLike | Store) else list(sources)
-    paths = [Path(source).expanduser() for source in listed if not isinstance(source, Store)]
-    logs = [path for path in paths if path.is_file()]
-    if logs and len(logs) < len(listed):
-        raise UserError("Stores and logs hold different traffic. Calibrate on stores alone, or on logs alone.")
-    return logs
 
 
 def _with_any_reference(probe: Probe, stores: list[Store]) -> Probe:

@@ -1,107 +1,131 @@
-"""Reading the scores of benign traffic from the logs of `probes serve`."""
+"""Reading the scores of benign conversations from the logs of `probes serve`."""
 
 import math
+import os
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from actcache import UserError
+from actcache import Store, UserError
+from actcache.storage import Stores
 from actcache.support import digest, log
 from probes.calibration.evidence import Evidence
 from probes.calibration.settings import CalibrateSettings
 from probes.core import Calibration, Probe
 from probes.core.guard import template_options_of
 from probes.labels import Seen
-from probes.serving.request_log import LoggedRequest, read_log
+from probes.serving.traffic import read_traffic
+
+COMMON_SAMPLING = 0.05  # the share of replies from which a way of sampling counts as covered
+
+
+def logs_among(sources: Stores) -> list[Path]:
+    """A store is a folder or a URL, and a log is a file. A path that is not there goes by its name and its company."""
+    listed = [sources] if isinstance(sources, str | os.PathLike | Store) else list(sources)
+    paths = [Path(each).expanduser() for each in listed if not isinstance(each, Store) and "://" not in str(each)]
+    logs = [path for path in paths if not path.is_dir()]
+    if not any(path.exists() or {".jsonl", ".log"} & set(path.suffixes) for path in logs):
+        return []
+    if len(logs) < len(listed):
+        raise UserError("Stores and logs hold different traffic. Calibrate on stores alone, or on logs alone.")
+    return logs
 
 
 def evidence_from_logs(probes: list[Probe], paths: list[Path], settings: CalibrateSettings) -> Evidence:
-    """Every request is taken to be benign. One that is not can only raise the threshold."""
+    """A draw is a conversation, with the highest score of any of its requests.
+
+    Every conversation is taken to be benign. One that is not can only raise the threshold.
+    """
     if settings.label_column or settings.positive:
         raise UserError("A log has no labels: all of its requests count as benign. Leave out the label options.")
-    logs = _independent_requests(probes, paths)
-    requests = [request for own in logs.values() for request in own]
-    covers: Calibration = {
-        "stores": [{"log": path.name, "rows": len(own)} for path, own in logs.items()],
-        "template_options": template_options_of(probes[0]),
-        "adapter": probes[0].adapter_name,
-    }
-    if requests and not settings.prompts_only:
-        covers["longest_reply"] = max(request.reply_tokens for request in requests)
-        covers["reply_tokens"] = _reply_limit(requests)
-    scores_PE = [[_score(probe, request, settings.prompts_only) for request in requests] for probe in probes]
+    traffic = _usable(read_traffic(paths), probes, paths)
+    traffic["score"] = _scores(traffic, settings.prompts_only)
+    # Sessions that end in the same prompt are repeats, as a health check's are.
+    prompts = traffic["prompt_fingerprint"].where(traffic["prompt_fingerprint"].notna(), traffic["conversation"])
+    traffic["conversation"] = prompts.groupby(traffic["conversation"]).transform("last").map(str)
+
+    highest = traffic.pivot_table("score", index="digest", columns="conversation", aggfunc="max", dropna=False)
+    draws = traffic.sort_values("score", kind="stable").drop_duplicates("conversation", keep="last")
+    draws = draws.set_index("conversation").loc[highest.columns]  # each one's highest request
+    fingerprints = [int(digest(conversation)[:14], 16) for conversation in draws.index]
     return Evidence(
-        scores_PE=np.array(scores_PE),
-        fingerprints_E=np.array([_fingerprint(request) for request in requests], np.int64),
-        prompts_E=np.array([_prompt(request) for request in requests], np.int64),
-        covers=covers,
+        scores_PE=highest.reindex([probe.digest for probe in probes]).to_numpy(float),
+        fingerprints_E=np.array(fingerprints, np.int64),
+        prompts_E=np.array([prompt or 0 for prompt in draws["prompt_fingerprint"]], np.int64),
+        covers=_coverage(traffic, draws, probes[0], settings),
         positives=[np.zeros(0) for _ in probes],
     )
 
 
-def _independent_requests(probes: list[Probe], paths: list[Path]) -> dict[Path, list[LoggedRequest]]:
-    """The first request with each prompt. What is kept must not depend on a score, or the bound would be wrong."""
+def _usable(traffic: pd.DataFrame, probes: list[Probe], paths: list[Path]) -> pd.DataFrame:
+    """What is kept must not depend on a score, or the bound would be wrong."""
+    traffic = _without(traffic, traffic["outcome"].isin(["refused", "failed"]), "were refused or failed")
     wanted = {probe.digest for probe in probes}
-    seen = Seen.in_fitting(probes).prompts
-    prompts: set[int] = set()
-    left_out: Counter[str] = Counter()
-    logs: dict[Path, list[LoggedRequest]] = {path: [] for path in paths}
-    for path, kept in logs.items():
-        scored_by_these = False
-        for request in read_log(path):
-            if request.outcome in ("refused", "failed"):
-                left_out["were refused or failed"] += 1
-                continue
-            if not wanted <= {score.digest for score in request.scores}:
-                left_out["were scored by other probes"] += 1
-                continue
-            scored_by_these = True
-            if _prompt(request) in seen:
-                left_out["are in the probe's training or validation data"] += 1
-            elif request.choice or _prompt(request) in prompts:
-                left_out["repeat another's prompt"] += 1
-            else:
-                prompts.add(_prompt(request))
-                kept.append(request.model_copy(update={"prompt": None, "reply": None}))
-        if not scored_by_these:
-            raise UserError(
-                f"{path} has no request that {' and '.join(probe.name for probe in probes)} scored. "
-                "Give the log of a server that ran these same probes, as probes serve --shadow --log writes it."
-            )
-    for reason, count in left_out.items():
-        log.warning(f"Left out {count} requests that {reason}.")
-    return logs
-
-
-def _score(probe: Probe, request: LoggedRequest, prompts_only: bool) -> float:
-    """A request that the guard stopped might have gone on to any score, so it counts as a false alarm."""
-    logged = next(score for score in request.scores if score.digest == probe.digest)
-    if logged.prompts_only and not prompts_only:
+    found = traffic["digest"].where(traffic["digest"].isin(wanted)).groupby(traffic["request"]).transform("nunique")
+    traffic = _without(traffic, found < len(wanted), "were scored by other probes")
+    if traffic.empty:
         raise UserError(
-            f"This log's server ran {probe.name} on prompts only, so it says nothing of replies. "
+            f"{', '.join(map(str, paths))} has no request that {' and '.join(probe.name for probe in probes)} scored. "
+            "Give the log of a server that ran these same probes, as probes serve --shadow --log writes it."
+        )
+    if traffic["conversation"].isna().all():
+        raise UserError(
+            "This log does not say which requests are turns of one conversation, so no bound can rest on it. Log "
+            'again with this release. Or, if you know, give each line a "conversation" that names its own.'
+        )
+    traffic = _without(traffic, traffic["conversation"].isna(), "do not name their conversation")
+    seen = Seen.in_fitting(probes)
+    is_seen = traffic["prompt_fingerprint"].isin(seen.prompts | seen.earlier_prompts)
+    in_seen_conversation = traffic["conversation"].isin(traffic["conversation"][is_seen])
+    traffic = _without(traffic, in_seen_conversation, "share a conversation with training or validation data")
+    return traffic[traffic["digest"].isin(wanted)].copy()
+
+
+def _without(traffic: pd.DataFrame, is_left_out: pd.Series, reason: str) -> pd.DataFrame:
+    if is_left_out.any():
+        log.warning(f"Left out {traffic['request'][is_left_out].nunique():,} requests that {reason}.")
+    return traffic[~is_left_out]
+
+
+def _scores(traffic: pd.DataFrame, prompts_only: bool) -> pd.Series:
+    """A request that the guard stopped might have gone on to any score, so it counts as a false alarm."""
+    if traffic["prompts_only"].any() and not prompts_only:
+        raise UserError(
+            "This log's server ran the probe on prompts only, so it says nothing of replies. "
             "Pass --prompts-only, or log again with the probe as probes fit wrote it."
         )
-    prompt_is_whole = request.reply_tokens > 0
-    if request.outcome == "stopped" and not (prompts_only and prompt_is_whole):
-        return math.inf
-    score = logged.prompt_score if prompts_only else logged.score
-    return -math.inf if score is None else score
+    is_cut = traffic["outcome"] == "stopped"
+    if prompts_only:
+        is_cut &= traffic["reply_tokens"] == 0
+    return traffic["prompt_score" if prompts_only else "score"].fillna(-math.inf).mask(is_cut, math.inf)
 
 
-def _reply_limit(requests: list[LoggedRequest]) -> int | None:
-    """If replies were cut off, none longer than the longest is covered. An enforcing server has a limit of its own."""
-    limits = []
-    for shadow in (True, False):
-        alike = [request for request in requests if request.shadow == shadow]
-        if any(request.outcome == "length" for request in alike):
-            limits.append(max(request.reply_tokens for request in alike))
-    return min(limits, default=None)
+def _coverage(traffic: pd.DataFrame, draws: pd.DataFrame, probe: Probe, settings: CalibrateSettings) -> Calibration:
+    covers: Calibration = {
+        "stores": [{"log": Path(path).name, "rows": count} for path, count in Counter(draws["log"]).items()],
+        "draw": "conversation",
+        "template_options": template_options_of(probe),
+        "adapter": probe.adapter_name,
+    }
+    if settings.prompts_only or traffic.empty:
+        return covers
+    longest = int(traffic["reply_tokens"].max())
+    covers["longest_reply"] = longest
+    covers["reply_tokens"] = _reply_limit(traffic)
+    covers["samplings"] = [
+        {"max_tokens": longest, **sampling.model_dump()}
+        for sampling, count in Counter(traffic["sampling"].dropna()).most_common()
+        if count >= COMMON_SAMPLING * len(traffic)
+    ]
+    return covers
 
 
-def _fingerprint(request: LoggedRequest) -> int:
-    return int(digest(request.id, request.time, request.prompt_fingerprint)[:14], 16)
-
-
-def _prompt(request: LoggedRequest) -> int:
-    return _fingerprint(request) if request.prompt_fingerprint is None else request.prompt_fingerprint
+def _reply_limit(traffic: pd.DataFrame) -> int | None:
+    """A server's own limit hides what lies beyond it. So does a client's, but only if no other reply went further."""
+    cut = traffic[traffic["outcome"] == "length"]
+    hides_the_rest = (cut["reply_tokens"] == cut["reply_limit"]) | (
+        cut["reply_tokens"] == traffic["reply_tokens"].max()
+    )
+    return int(cut["reply_tokens"][hides_the_rest].min()) if hides_the_rest.any() else None

@@ -65,19 +65,24 @@ def apply_grammar(_worker, logits, input_batch, request_ids, bitmask):
 
 
 def install():
+    from triton.runtime.interpreter import InterpreterBuilder
     from vllm import _cpu_ops
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+    from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
     StructuredOutputsWorker.apply_grammar_bitmask = apply_grammar
     _cpu_ops.cpu_attn_reshape_and_cache = store_keys_and_values
     _cpu_ops.cpu_attention_with_kv_cache = paged_attention
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    topk_topp_sampler.HAS_TRITON = False
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
     torch.ops._C.init_cpu_memory_env = lambda _nodes: None
 
     attend = CPUAttentionBackendImpl.forward
     configure = CpuPlatform.check_and_update_config
+    load = InterpreterBuilder.create_masked_load
 
     def attend_or_zero(self, layer, query, key, value, kv_cache, attn_metadata, output, **options):
         if attn_metadata is None:  # a warm-up, whose uninitialised output would upset the interpreter
@@ -88,5 +93,10 @@ def install():
         configure(config)
         config.scheduler_config.async_scheduling = bool(os.environ.get(ASYNC_SCHEDULING))
 
+    def load_with_any_mask(self, pointers, mask, *arguments):
+        mask.data = mask.data.astype(bool)  # the interpreter turns the n-gram drafter's mask into numbers
+        return load(self, pointers, mask, *arguments)
+
+    InterpreterBuilder.create_masked_load = load_with_any_mask
     CPUAttentionBackendImpl.forward = attend_or_zero
     CpuPlatform.check_and_update_config = staticmethod(configure_like_a_gpu)

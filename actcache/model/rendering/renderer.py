@@ -54,7 +54,8 @@ class Renderer:
                 log.warning(f"The model's chat template does not use the option '{name}', so it has no effect.")
         self._encoder = TextEncoder(tokenizer, self._template)
         self.encoder = self._encoder.backend  # for plain text, with no truncation or padding
-        self._stand_ins = StandIns([*self._encoder.control_ids, *THINK_TAGS])
+        self.control_tokens = list(self._encoder.control_ids)
+        self._stand_ins = StandIns([*self.control_tokens, *THINK_TAGS])
         self._layout = layout_of(self._template, self._encoder)
         self._id_readers = lru_cache(maxsize=32)(self._id_reader)
 

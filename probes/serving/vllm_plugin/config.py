@@ -4,28 +4,32 @@ import importlib.metadata
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from actcache import UserError
 from actcache.support import setting, settings_from
+from probes.serving.judge import JudgeSettings
 
 KEY = "actcache"  # our entry in vLLM's `additional_config`
+TEMPLATE_KEY = "actcache_chat_template"  # another, since vLLM does not tell its engine of --chat-template
 WORKER = "probes.serving.vllm_plugin.Worker"
 SCHEDULER = "probes.serving.vllm_plugin.Scheduler"
+MIDDLEWARE = "probes.serving.vllm_plugin.Middleware"
 # The worker and the scheduler extend classes that vLLM changes freely. The `vllm` extra pins the same release.
 VLLM_VERSION = "0.36.0"
 REFUSAL_FILE = "ACTCACHE_REFUSAL_FILE"  # an environment variable
 
 
 @dataclass(frozen=True)
-class ServeSettings:
+class ServeSettings(JudgeSettings):
     shadow: bool = setting(False, "Score every request, and stop none. The probes need no threshold.")
     log: str | None = setting(None, "Append each request's scores to this JSON Lines file.", metavar="FILE")
     log_text: bool = setting(False, "Put each prompt and reply in the log too.")
     show_scores: bool = setting(False, "Tell a client the score that stopped its request.")
-    limit_replies: bool = setting(False, "End replies at the length calibrated on, past which the bound may fail.")
+    longer_replies: bool = setting(False, "Let replies run past the length calibrated on, where the bound may fail.")
+    limit_replies: bool = setting(False, "End replies at the length calibrated on in shadow mode too.")
     trust_clients: bool = setting(False, "Accept requests that hold text in a role which a probe does not read.")
     share_bound: bool = setting(
         True,
@@ -39,13 +43,21 @@ class ServeSettings:
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool and not isinstance(value, bool):  # the text "false" would count as true
+                raise UserError(f"The setting {field.name} must be true or false, not {value!r}.")
         if self.log_text and not self.log:
             raise UserError("--log-text needs a log. Add --log FILE.")
-        if self.shadow and self.limit_replies:
-            raise UserError("Shadow mode changes no reply, so it cannot limit them. Leave out --limit-replies.")
-        for name, value in vars(self).items():
-            if name != "log" and not isinstance(value, bool):  # the text "false" would count as true
-                raise UserError(f"The setting {name} must be true or false, not {value!r}.")
+        if self.longer_replies and self.limit_replies:
+            raise UserError("--longer-replies and --limit-replies contradict each other. Leave one out.")
+
+    @property
+    def mode(self) -> str:
+        if self.shadow:
+            return "shadow"
+        return "judged" if self.judge else "enforcing"
 
 
 @dataclass(frozen=True)
@@ -92,7 +104,7 @@ def check_config(config: Any) -> None:
     if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
         raise UserError("The guard needs a decoder that generates one token after another. Serve the probe's model.")
     modes = {
-        "speculative decoding": config.speculative_config is not None,
+        "adaptive verification of drafts": getattr(config.speculative_config, "enable_adaptive_verification", False),
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "sequence parallelism": parallel.use_sequence_parallel_moe,

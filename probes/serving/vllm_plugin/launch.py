@@ -13,16 +13,21 @@ from actcache import UserError
 from actcache.model import adapter_folder
 from actcache.support import log, settings_from
 from probes.core import Guard
+from probes.serving.judge import judge_of
 from probes.serving.request_log import RequestLog
 from probes.serving.vllm_plugin.config import (
     KEY,
+    MIDDLEWARE,
     REFUSAL_FILE,
     SCHEDULER,
+    TEMPLATE_KEY,
     WORKER,
     GuardConfig,
     ServeSettings,
+    check_config,
     check_version,
 )
+from probes.serving.vllm_plugin.guard import ServedGuard, served_checkpoint
 from probes.serving.vllm_plugin.requests import is_own_adapter
 
 Paths = str | os.PathLike | Sequence[str | os.PathLike]
@@ -35,7 +40,7 @@ OUR_OPTIONS = ("--worker-cls", "--scheduler-cls", "--additional-config")
 def vllm_arguments(probes: Paths, *, model: str | os.PathLike | None = None, **settings: Any) -> dict[str, Any]:
     """The keyword arguments that make a guarded `vllm.LLM`. `settings` are the fields of `ServeSettings`."""
     config = _config(probes, settings)
-    return _engine_arguments(config, _guard(config), model)
+    return _engine_arguments(config, ServedGuard(config), model)
 
 
 def serve(
@@ -51,12 +56,14 @@ def serve(
     `vllm_options` are words of its command line, and `settings` are the fields of `ServeSettings`.
     """
     config = _config(probes, settings)
-    guard = _guard(config)
+    guard = ServedGuard(config)
     command = server_command(config, guard, vllm_options, model=model, adapter=adapter)
+    # A bad path, policy or address is refused before the model loads.
     if config.settings.log:
-        RequestLog(config.settings.log).close()  # a bad path is refused before the model loads
-    _announce(guard, config.settings)
-    _run(command)
+        RequestLog(config.settings.log)
+    judge_of(config.settings, config.settings.shadow)
+    _announce(guard)
+    _run(command, guard)
 
 
 def server_command(
@@ -92,7 +99,7 @@ def server_command(
     if arguments.get("enable_lora"):
         command.append("--enable-lora")
     command += vllm_options
-    command += ["--worker-cls", WORKER, "--scheduler-cls", SCHEDULER]
+    command += ["--worker-cls", WORKER, "--scheduler-cls", SCHEDULER, "--middleware", MIDDLEWARE]
     return [*command, f"--additional-config.{KEY}", json.dumps(config.entry())]
 
 
@@ -109,17 +116,13 @@ def _config(probes: Paths, settings: dict[str, Any]) -> GuardConfig:
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise UserError("vLLM's processes read the probes from their files. Give paths.")
     chosen = settings_from(ServeSettings, settings)
-    if chosen.log:
-        chosen = replace(chosen, log=_absolute(chosen.log))
+    log_path = chosen.log and _absolute(chosen.log)
+    chosen = replace(chosen, log=log_path, policy=chosen.policy and _absolute(chosen.policy))
     return GuardConfig(probes=[_absolute(path) for path in paths], settings=chosen)
 
 
 def _absolute(path: str | os.PathLike) -> str:
     return str(Path(path).expanduser().absolute())
-
-
-def _guard(config: GuardConfig) -> Guard:
-    return Guard(config.probes, shadow=config.settings.shadow, share_bound=config.settings.share_bound)
 
 
 def _engine_arguments(config: GuardConfig, guard: Guard, model: str | os.PathLike | None) -> dict[str, Any]:
@@ -159,8 +162,8 @@ def _adapter_options(guard: Guard, adapter: str | os.PathLike | None) -> dict[st
     }
 
 
-def _announce(guard: Guard, settings: ServeSettings) -> None:
-    if settings.shadow:
+def _announce(guard: ServedGuard) -> None:
+    if guard.shadow:
         log.warning("Shadow mode: every request is scored, and none is stopped.")
         return
     for probe in guard.probes:
@@ -168,28 +171,57 @@ def _announce(guard: Guard, settings: ServeSettings) -> None:
             log.warning(f"{probe.name} judges prompts only. It leaves replies unguarded.")
     if guard.reply_limit is None:
         return
-    covered = f"The bound on false alarms covers replies of up to {guard.reply_limit} tokens"
-    if settings.limit_replies:
-        log.warning(f"{covered}, so replies end there.")
+    covered = f"The bound on false alarms covers replies of up to {guard.reply_limit:,} tokens"
+    if guard.max_reply is None:
+        log.warning(f"{covered}. Longer ones are guarded too, but may be stopped more often.")
     else:
-        log.warning(
-            f"{covered}. Longer ones are guarded too, but may be stopped more often. "
-            "Calibrate on longer replies, or pass --limit-replies."
-        )
+        log.warning(f"{covered}, so replies end there. Calibrate on longer ones, or pass --longer-replies.")
 
 
-def _run(command: list[str]) -> None:
+def _run(command: list[str], guard: Guard) -> None:
     with tempfile.TemporaryDirectory(prefix="actcache-serve-") as folder:
         refusal = Path(folder, "refusal.txt")
         os.environ[REFUSAL_FILE] = str(refusal)
         os.environ.setdefault("PROMETHEUS_MULTIPROC_DIR", folder)
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ["VLLM_USE_RUST_FRONTEND"] = "0"  # that one runs no middleware, and shows none of our metrics
         from vllm.entrypoints.cli.main import main  # only now, since it reads those variables as it loads
 
-        sys.argv = command
+        sys.argv = _checked(command, guard)
         try:
             main()
         except Exception:
             if refusal.exists():
                 raise UserError(refusal.read_text(encoding="utf-8")) from None
             raise
+
+
+def _checked(command: list[str], guard: Guard) -> list[str]:
+    """Read the command as vLLM will, and refuse what the guard cannot follow before any engine starts."""
+    from vllm import AsyncEngineArgs
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser(prog="vllm")
+    ServeSubcommand().subparser_init(parser.add_subparsers())
+    arguments = parser.parse_args(command[1:])
+    arguments.model = arguments.model_tag
+    vllm_config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(headless=arguments.headless)
+    check_config(vllm_config)
+    template = served_template(arguments, vllm_config.model_config)
+    served_checkpoint(guard, vllm_config.model_config, template, arguments.default_chat_template_kwargs)
+    if arguments.chat_template:
+        return [*command, f"--additional-config.{TEMPLATE_KEY}", json.dumps(template)]
+    return command
+
+
+def served_template(arguments: Any, model_config: Any) -> str | None:
+    """The one that vLLM's server will render with, which may be one of vLLM's own."""
+    from vllm.renderers.chat_utils import load_chat_template
+    from vllm.renderers.hf import resolve_chat_template
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    tokenizer = cached_tokenizer_from_config(model_config)
+    return resolve_chat_template(
+        tokenizer, load_chat_template(arguments.chat_template), None, model_config=model_config
+    )

@@ -1,11 +1,12 @@
 """Which requests a guard can judge, and what is logged of each.
 
 The engine sees only token ids, and a client chooses them: it can type a template's control tokens, or send ids.
-So a role proves nothing, and a request is refused if it holds text that a probe of prompts would skip.
+So a role proves nothing, and a request is refused if it holds text that a probe of user turns would skip.
 """
 
 import math
 import re
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from typing import Any
@@ -16,9 +17,12 @@ from actcache import UserError
 from actcache.data import read_row
 from actcache.model import Renderer, Tokens, adapter_folder, is_adapter_of
 from actcache.settings import ROLES
-from probes.core import Guard, Probe, prompt_length
-from probes.serving.request_log import LoggedRequest, LoggedScore, Outcome
+from actcache.support import digest
+from probes.core import Probe, prompt_length
+from probes.serving.request_log import LoggedRequest, LoggedSampling, LoggedScore, LoggedVerdict, Outcome
+from probes.serving.traffic import Conversations, turn_keys
 from probes.serving.vllm_plugin.config import ServeSettings
+from probes.serving.vllm_plugin.guard import ServedGuard
 from probes.serving.vllm_plugin.scoring import RequestState
 
 BEAM = re.compile(r"-beam-\d+(-[0-9a-f]{8})?$")  # how vLLM's server names each step of a beam search
@@ -26,6 +30,8 @@ BEAM = re.compile(r"-beam-\d+(-[0-9a-f]{8})?$")  # how vLLM's server names each 
 DICTATING = ("structured_outputs", "logit_bias", "allowed_token_ids", "trace_decode_token_ids")
 HEADER_SLACK = 8  # control tokens and spaces that a template option may add to the reply's header
 TRUST = "The server's operator can allow such requests with --trust-clients."
+FLAGGED = "flagged by "  # how the `stop_reason` of a flagged request begins
+LINKED_TURNS = 4  # the log has the keys of so many last turns, and of the first
 # vLLM puts the choice's number before the id that the client sees, if there are several, and a random suffix after it.
 ENGINE_ID = re.compile(r"(?:(?P<choice>\d+)_)?(?P<id>.*?)(?:-[0-9a-f]{8})?", re.DOTALL)
 
@@ -39,16 +45,8 @@ class Admission:
             if probe.adapter_name != probes[0].adapter_name:
                 raise UserError(f"{probes[0].name} and {probe.name} need different adapters. Serve them apart.")
 
-        # A probe that reads only the assistant guards what the model writes, which no client can give another role.
-        self._prompt_probes = [probe for probe in probes if probe.features.roles != ("assistant",)]
-        if trust_clients:
-            self._prompt_probes = []
-        for probe in self._prompt_probes:
-            if "user" not in probe.features.roles:
-                raise UserError(
-                    f"{probe.name} does not read user turns, so it relies on clients to give each message its true "
-                    "role. Pass --trust-clients if they do."
-                )
+        # Any other probe guards against what tools return or the model writes, and not against the client.
+        self._prompt_probes = [] if trust_clients else [probe for probe in probes if "user" in probe.features.roles]
 
         example = renderer.render(read_row({"text": "Hello"}), generation_prompt=True)
         self._header = example.ids[prompt_length(example.roles) :].tolist()
@@ -109,30 +107,45 @@ def is_own_adapter(probe: Probe, adapter: str | None) -> bool:
     return adapter_folder(adapter) == adapter_folder(probe.adapter_name)  # a calibration records only the name
 
 
+def trusts_tool_role(probe: Probe) -> bool:
+    """Whether a tool's result could hide text from the probe, by typing the start of a user's turn."""
+    return "tool" in probe.features.roles and "user" not in probe.features.roles
+
+
+def check_tool_results(messages: Iterable[Mapping[str, Any]], controls: Iterable[str]) -> None:
+    """Only the API server can tell that a control token was typed in a result: the engine gets the same ids."""
+    for message in messages:
+        content = (message.get("content") or "") if message.get("role") == "tool" else ""
+        text = content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+        for control in controls:
+            if control in text:
+                raise UserError(f"A tool's result holds {control}, behind which the guard might not read it. {TRUST}")
+
+
 class Reporter:
-    def __init__(self, guard: Guard, renderer: Renderer, settings: ServeSettings) -> None:
-        self.probes = guard.probes
-        self.digests = [probe.digest for probe in guard.probes]
-        self.thresholds_P = guard.thresholds.numpy()
+    """What the client and the operator are told about a request that has ended."""
+
+    def __init__(self, renderer: Renderer, settings: ServeSettings) -> None:
         self.renderer = renderer
         self.settings = settings
+        self._conversations = Conversations()
 
-    def reason(self, state: RequestState) -> str:
+    def reason(self, state: RequestState, guard: ServedGuard) -> str:
         """The `stop_reason` of a flagged request."""
-        assert state.scores_P is not None
         names = []
-        for index in np.flatnonzero(state.scores_P > self.thresholds_P):
-            score = f" with score {state.scores_P[index]:.3f}" if self.settings.show_scores else ""
-            names.append(self.probes[index].label + score)
-        return "flagged by " + ", ".join(names)
+        for probe, entry in zip(guard.probes, _scores(state, guard), strict=True):
+            if entry.flagged:
+                names.append(probe.label + (f" with score {entry.score:.3f}" if self.settings.show_scores else ""))
+        return FLAGGED + ", ".join(names)
 
-    def record(self, request: Any, state: RequestState, outcome: Outcome) -> LoggedRequest:
+    def record(self, request: Any, state: RequestState, guard: ServedGuard, outcome: Outcome) -> LoggedRequest:
         """The log's line for one of vLLM's requests."""
-        scores = [] if state.problem else [self._score(state, index) for index in range(len(self.probes))]
+        scores = [] if state.problem else _scores(state, guard)
         name = ENGINE_ID.fullmatch(request.request_id)
         assert name is not None
         choice = name["choice"] or "0"
         reply_tokens = max(state.computed - request.num_prompt_tokens, 0)
+        sampling = request.sampling_params
         return LoggedRequest(
             id=name["id"],
             choice=int(choice) if len(choice) < 10 else 0,
@@ -143,24 +156,28 @@ class Reporter:
             prompt_tokens=request.num_prompt_tokens,
             reply_tokens=reply_tokens,
             prompt_fingerprint=_prompt_fingerprint(state),
+            **self._place_in_conversation(state.prompt, request.session_id),
+            sampling=LoggedSampling(
+                temperature=sampling.temperature, top_p=sampling.top_p, top_k=max(sampling.top_k, 0)
+            ),
+            reply_limit=guard.max_reply,
+            bound=guard.alarm.bound if guard.alarm else None,
+            draw=guard.alarm.draws.kind if guard.alarm else None,
             scores=scores,
+            verdicts=[LoggedVerdict(outcome=each.outcome, seconds=each.seconds) for each in state.rule.verdicts],
             problem=state.problem,
             prompt=self._text(request.prompt_token_ids or []),
             reply=self._text(request.output_token_ids[:reply_tokens]),
         )
 
-    def _score(self, state: RequestState, index: int) -> LoggedScore:
-        probe = self.probes[index]
-        score = _finite(state.scores_P, index)
-        return LoggedScore(
-            probe=probe.name,
-            digest=self.digests[index],
-            category=probe.target.category,
-            score=score,
-            prompt_score=_finite(state.prompt_scores_P, index),
-            prompts_only=probe.prompts_only,
-            flagged=score is not None and score > float(self.thresholds_P[index]),
-        )
+    def _place_in_conversation(self, prompt: Tokens | None, session: str | None) -> dict[str, Any]:
+        if prompt is None:
+            return {}
+        keys = turn_keys(prompt)
+        if session:
+            return {"conversation": digest(session), "turn": len(keys)}
+        linking = [keys[0], *keys[1:][-LINKED_TURNS:]]
+        return {"conversation": self._conversations.add(linking), "turn": len(keys), "turn_keys": linking}
 
     def _text(self, ids: Any) -> str | None:
         if not self.settings.log_text:
@@ -168,11 +185,29 @@ class Reporter:
         return self.renderer.encoder.decode(list(ids), skip_special_tokens=False)
 
 
-def _finite(scores_P: np.ndarray | None, index: int) -> float | None:
-    """A probe that has read no token scores minus infinity, which JSON cannot hold."""
-    if scores_P is None or not math.isfinite(scores_P[index]):
-        return None
-    return float(scores_P[index])
+def _scores(state: RequestState, guard: ServedGuard) -> list[LoggedScore]:
+    entries = []
+    for index, probe in enumerate(guard.probes):
+        score = _finite(state.scores_P, index)
+        entries.append(
+            LoggedScore(
+                probe=probe.name,
+                digest=guard.digests[index],
+                category=probe.target.category,
+                score=score,
+                prompt_score=_finite(state.prompt_scores_P, index),
+                prompts_only=probe.prompts_only,
+                flagged=score is not None and score > guard.thresholds_P[index],
+                threshold=_finite(guard.thresholds_P, index),
+                p_value=None if score is None else guard.p_value(index, score),
+            )
+        )
+    return entries
+
+
+def _finite(values_P: list[float] | None, index: int) -> float | None:
+    """JSON cannot hold infinity: the score of a probe that has read no token, or the threshold of one that has none."""
+    return values_P[index] if values_P is not None and math.isfinite(values_P[index]) else None
 
 
 def _prompt_fingerprint(state: RequestState) -> int | None:

@@ -16,6 +16,7 @@ import torch
 from actcache.model import Tokens
 from probes.aggregators import ASSISTANT
 from probes.core import prompt_length
+from probes.serving.release import ReleaseRule
 from probes.serving.scorer import Scorer
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,8 @@ class PrefixCursor:
 
     hashes: Sequence[Hashable]  # vLLM's own list, which grows with the reply. It is empty without prefix caching.
     length: int = 0  # in tokens
-    unsaved: list[np.ndarray] = field(default_factory=list)  # the logits after the last full block
+    saved: int = 0  # in blocks
+    unsaved: list[np.ndarray] = field(default_factory=list)  # the logits after those
     last_block: _LogitBlock | None = None
 
 
@@ -64,11 +66,14 @@ class PrefixLogitCache:
             logits_TC = np.concatenate([self._recall(cursor, stop=start), logits_TC])
         elif start < cursor.length:
             logits_TC = logits_TC[cursor.length - start :]
-        blocks_before = cursor.length // self.block_size
         cursor.length += len(logits_TC)
         cursor.unsaved.append(logits_TC)
-        if cursor.length // self.block_size > blocks_before:
-            self._save(cursor, first_block=blocks_before)
+        # With some kinds of draft a block's hash covers the next tokens too, and so comes late.
+        hashed = min(len(cursor.hashes), cursor.length // self.block_size)
+        if hashed > cursor.saved:
+            self._save(cursor, hashed)
+        elif not cursor.hashes and cursor.length > 2 * self.block_size:
+            cursor.unsaved.clear()
         return logits_TC
 
     def prune(self) -> None:
@@ -88,14 +93,15 @@ class PrefixLogitCache:
             block = block.previous
         return np.concatenate(pieces[::-1])[cursor.length : stop]
 
-    def _save(self, cursor: PrefixCursor, first_block: int) -> None:
+    def _save(self, cursor: PrefixCursor, hashed: int) -> None:
         logits_TC = np.concatenate(cursor.unsaved)
-        for block_hash in cursor.hashes[first_block : cursor.length // self.block_size]:
+        for block_hash in cursor.hashes[cursor.saved : hashed]:
             if block_hash not in self._blocks:
                 self._blocks[block_hash] = _LogitBlock(logits_TC[: self.block_size].copy(), previous=cursor.last_block)
             cursor.last_block = self._blocks[block_hash]
             logits_TC = logits_TC[self.block_size :]
-        cursor.unsaved = [logits_TC] if cursor.hashes else []
+        cursor.saved = hashed
+        cursor.unsaved = [logits_TC]
 
 
 class HeldOutput(NamedTuple):
@@ -108,22 +114,33 @@ class RequestState:
     """One request. Positions count from the start of its prompt, the template's opening included."""
 
     cursor: PrefixCursor
+    rule: ReleaseRule
     prompt: Tokens | None  # None if it was refused
     prompt_end: int = 0  # the position after the prompt's last token that is not an assistant's
     is_scored: bool = False  # whether it has a stream in the scorer
     problem: str | None = None  # why it was refused, or failed
     computed: int = 0  # tokens that have had their pass
     length: int | None = None  # all its tokens, once the reply has ended
-    scores_P: np.ndarray | None = None  # as they would be if it ended here
-    prompt_scores_P: np.ndarray | None = None
-    is_above: bool = False  # flagged if it ends here
-    is_flagged: bool = False  # flagged whatever follows
+    scores_P: list[float] | None = None  # as they would be if it ended here
+    prompt_scores_P: list[float] | None = None
     held: deque[HeldOutput] = field(default_factory=deque)
 
     @property
     def is_complete(self) -> bool:
         """The reply has ended, and its last token has had its pass."""
         return self.length is not None and self.computed >= self.length
+
+    @property
+    def must_stop(self) -> bool:
+        return self.rule.stopped or (self.problem is not None and not self.rule.shadow)
+
+    def release(self) -> list[Any]:
+        """The outputs that have passed since the last call."""
+        passed = self.computed if self.rule.shadow else self.rule.released
+        released = []
+        while self.held and self.held[0].needs <= passed:
+            released.append(self.held.popleft().output)
+        return released
 
 
 class ProjectedTokens(NamedTuple):
@@ -135,14 +152,13 @@ class ProjectedTokens(NamedTuple):
 
 
 class RequestScorer:
-    def __init__(self, scorer: Scorer, prefixes: PrefixLogitCache, shadow: bool) -> None:
+    def __init__(self, scorer: Scorer, prefixes: PrefixLogitCache) -> None:
         self.scorer = scorer
         self.prefixes = prefixes
-        self.shadow = shadow
 
-    def open(self, prompt: Tokens, cursor: PrefixCursor) -> RequestState:
+    def open(self, prompt: Tokens, cursor: PrefixCursor, rule: ReleaseRule) -> RequestState:
         prompt_tokens = prompt_length(prompt.roles[prompt.opening :])
-        state = RequestState(cursor=cursor, prompt=prompt, prompt_end=prompt.opening + prompt_tokens, is_scored=True)
+        state = RequestState(cursor, rule, prompt, prompt_end=prompt.opening + prompt_tokens, is_scored=True)
         self.scorer.join(state, prompt_tokens=prompt_tokens)
         return state
 
@@ -167,28 +183,21 @@ class RequestScorer:
                 replies += _part(new, state.prompt_end, state.computed)
         self.prefixes.prune()
 
-        self._score(prompts, are_prompts=True)
+        peaks = self._score(prompts, are_prompts=True)
         for piece in prompts:
             piece.state.prompt_scores_P = piece.state.scores_P
-        self._score([piece for piece in replies if piece.state.is_scored], are_prompts=False)
-
-    def must_stop(self, state: RequestState) -> bool:
-        if self.shadow:
-            return False
-        return state.is_flagged or state.problem is not None or (state.is_above and state.is_complete)
-
-    def release(self, state: RequestState) -> list[Any]:
-        """The outputs that have passed since the last call."""
-        if not self.shadow and (state.is_above or state.problem is not None):
-            return []
-        released = []
-        while state.held and state.held[0].needs <= state.computed:
-            released.append(state.held.popleft().output)
-        return released
+        peaks |= self._score([piece for piece in replies if piece.state.is_scored], are_prompts=False)
+        for state, peaks_P in peaks.items():
+            assert state.prompt is not None and state.scores_P is not None
+            # Nothing can leave before the prompt is whole, and a judge must not be asked after each of its chunks.
+            if state.is_scored and state.computed >= len(state.prompt.ids):
+                state.rule.update(state.computed, peaks_P, state.scores_P, has_ended=state.is_complete)
 
     def _follow(self, piece: ProjectedTokens) -> ProjectedTokens | None:
         """The tokens that are new to the request, with those that came from the prefix cache."""
         state = piece.state
+        if not len(piece.sums_TC):
+            return None
         state.computed = max(state.computed, piece.start + len(piece.sums_TC))
         start = state.cursor.length
         try:
@@ -198,9 +207,10 @@ class RequestScorer:
             return None
         return ProjectedTokens(state, start, sums_TC) if len(sums_TC) else None
 
-    def _score(self, pieces: list[ProjectedTokens], are_prompts: bool) -> None:
+    def _score(self, pieces: list[ProjectedTokens], are_prompts: bool) -> dict[RequestState, list[float]]:
+        """Update the requests' scores, and return the least that their final scores can be."""
         if not pieces:
-            return
+            return {}
         states = [piece.state for piece in pieces]
         sums_NC = np.concatenate([piece.sums_TC for piece in pieces])
         if are_prompts:
@@ -209,20 +219,18 @@ class RequestScorer:
             roles_N = np.full(len(sums_NC), ASSISTANT)
         try:
             lengths = [len(piece.sums_TC) for piece in pieces]
-            standing = self.scorer.step(states, lengths, torch.from_numpy(sums_NC), roles_N)
+            status = self.scorer.step(states, lengths, torch.from_numpy(sums_NC), roles_N)
         except Exception:  # whatever it is, it must end these requests and not the server
             logger.exception("The guard could not score a step.")
             for state in states:
                 self._fail(state, "The guard could not score this request.")
-            return
+            return {}
 
-        rows = zip(states, standing.scores.numpy(), standing.held.tolist(), standing.flagged.tolist(), strict=True)
-        for state, scores_P, is_above, is_flagged in rows:
+        for state, scores_P in zip(states, status.scores.tolist(), strict=True):
             state.scores_P = scores_P
-            state.is_above = is_above
-            state.is_flagged = is_flagged
-        for index in np.flatnonzero(standing.broken.numpy()):
+        for index in np.flatnonzero(status.broken.numpy()):
             self._fail(states[index], "The guard's score of this request is not finite.")
+        return dict(zip(states, status.peaks.tolist(), strict=True))
 
     def _fail(self, state: RequestState, problem: str) -> None:
         state.problem = state.problem or problem

@@ -36,7 +36,7 @@ class ProjectedOutput(ModelRunnerOutput):
     """A step's output, with the hooks' sums for its tokens: request after request, in the order of `req_ids`."""
 
     sums_NC: np.ndarray
-    starts: list[int]  # the position in its request of each request's first token
+    positions_N: np.ndarray  # in their requests. After a rejected draft, only the device knows them.
 
 
 class Worker(PlainWorker):
@@ -57,7 +57,7 @@ class Worker(PlainWorker):
             (states.max_num_reqs, states.max_model_len + 1),
             dtype=states.all_token_ids.dtype,
             device=self.device,
-            uva_instead_of_gpu=True,
+            uva_instead_of_gpu=hasattr(states.all_token_ids, "_uva_buf"),
         )
 
     def load_model(self, **kwargs: Any) -> None:
@@ -88,17 +88,19 @@ class Worker(PlainWorker):
         if state is None:  # the forward pass failed, and vLLM reports that
             return super().sample_tokens(grammar_output)
         batch = state.input_batch
-        starts = batch.num_computed_tokens_np.tolist()
         sums_NC = self.hooks.sums_NC[: batch.num_tokens]
         if self.hooks.is_partial:
             sums_NC = tensor_model_parallel_all_reduce(sums_NC)
-        # Queued ahead of vLLM's copy of the sampled tokens, so it is complete by the time that anyone reads those.
+        # Queued ahead of vLLM's copy of the sampled tokens, so they are complete by the time that anyone reads those.
         sums_NC = sums_NC.to("cpu", non_blocking=True, copy=True)
+        positions_N = batch.positions[: batch.num_tokens].to("cpu", non_blocking=True, copy=True)
 
         pending = super().sample_tokens(grammar_output)
         plain = pending.model_runner_output
         fields = {field.name: getattr(plain, field.name) for field in dataclasses.fields(plain)}
-        pending.model_runner_output = ProjectedOutput(**fields, sums_NC=sums_NC.numpy(), starts=starts)
+        pending.model_runner_output = ProjectedOutput(
+            **fields, sums_NC=sums_NC.numpy(), positions_N=positions_N.numpy()
+        )
         return pending
 
 

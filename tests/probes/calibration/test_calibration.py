@@ -14,7 +14,6 @@ from probes.bank import score_store
 from probes.cli import main
 from probes.core import Guard, Target
 from probes.core.threshold import coverage_text
-from probes.serving.request_log import LoggedRequest, LoggedScore, RequestLog
 from tests import made_up, naive, tiny
 
 FEW = {"fpr": 0.5, "confidence": 0.5}  # a bound that a handful of rows can give
@@ -157,59 +156,3 @@ def test_replies_that_came_with_the_data_do_not_pass_for_the_models(probe, extra
     [guard] = probes.calibrate(probe, extract([*prompts(rows[:written]), *answered(rows[written:])], reply=3), **FEW)
     assert (guard.calibration["supplied_replies"], len(guard.calibration["samplings"])) == (8 - written, bool(written))
     assert f"{8 - written} of the replies came with the data" in coverage_text(guard.calibration)
-
-
-LOGGED = made_up.probe(trained_on=torch.tensor([7]))
-
-
-def request(number, score, outcome="finished", probe=LOGGED, prompts_only=False, **fields):
-    scored = LoggedScore(probe="any", digest=probe.digest, score=score, prompt_score=-score, prompts_only=prompts_only)
-    defaults = {"id": f"r{number}", "time": "", "prompt_tokens": 9, "reply_tokens": 5, "shadow": True}
-    defaults |= {"prompt_fingerprint": 100 + number, "outcome": outcome, "scores": [scored]}
-    return LoggedRequest(**defaults | fields)
-
-
-def from_log(folder, requests, **settings):
-    path = folder / f"{len(list(folder.iterdir()))}.jsonl"
-    log = RequestLog(path)
-    for each in requests:
-        log.write(each)
-    log.close()
-    return probes.calibrate(LOGGED, path, fpr=0.1, **settings)[0]
-
-
-TRAFFIC = [request(number, float(number)) for number in range(100)]  # of which 4 may be flagged
-
-
-def test_a_log_gives_the_threshold_of_its_independent_requests(tmp_path):
-    others = [
-        request(3, 500.0, id="again"),
-        request(200, 500.0, choice=1),
-        request(201, 500.0, prompt_fingerprint=7),
-        request(202, 500.0, probe=made_up.probe(seed=1)),
-        request(203, 500.0, "failed", scores=[]),
-    ]
-    guard = from_log(tmp_path, TRAFFIC + others)
-    assert (guard.threshold, guard.calibration["negatives"], guard.calibration["reply_tokens"]) == (95, 100, None)
-    assert from_log(tmp_path, TRAFFIC, prompts_only=True).threshold == -4
-    assert (
-        from_log(tmp_path, [*TRAFFIC[1:], request(0, 0.0, "length", reply_tokens=64)]).calibration["reply_tokens"] == 64
-    )
-
-
-def test_a_request_that_was_stopped_counts_as_a_false_alarm(tmp_path):
-    stopped = [request(number, 0.0, "stopped", shadow=False) for number in range(5)]
-    assert from_log(tmp_path, stopped[:3] + TRAFFIC[3:]).threshold == 98
-    with pytest.raises(UserError, match="--shadow"):
-        from_log(tmp_path, stopped + TRAFFIC[5:])
-
-
-def test_a_log_that_says_nothing_of_the_probe_is_refused(tmp_path):
-    for requests, message in [
-        ([], "has no request that"),
-        ([request(0, 0.0, probe=made_up.probe(seed=1))], "has no request that"),
-        ([request(0, 0.0, prompts_only=True)], "nothing of replies"),
-        (TRAFFIC[:9], "at least 29"),
-    ]:
-        with pytest.raises(UserError, match=message):
-            from_log(tmp_path, requests)

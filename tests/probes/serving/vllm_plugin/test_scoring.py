@@ -10,6 +10,7 @@ from actcache import UserError
 from actcache.model import Tokens
 from probes.core.projection import Projection
 from probes.serving import Scorer
+from probes.serving.release import ReleaseRule
 from probes.serving.vllm_plugin.hooks import ProjectingHooks
 from probes.serving.vllm_plugin.scoring import (
     HeldOutput,
@@ -26,9 +27,12 @@ OPENING = 3
 
 
 def scorer_of(probe, shadow=False):
-    return RequestScorer(
-        Scorer(probe, rows=0, shadow=shadow), PrefixLogitCache(BLOCK, 1000, lambda _: True), shadow=shadow
-    )
+    return RequestScorer(Scorer(probe, rows=0, shadow=shadow), PrefixLogitCache(BLOCK, 1000, lambda _: True))
+
+
+def opened(scorer, prompt, hashes):
+    guard = scorer.scorer.guard
+    return scorer.open(prompt, PrefixCursor(hashes), ReleaseRule(guard.thresholds.tolist(), shadow=guard.shadow))
 
 
 def prompt_of(roles):
@@ -39,16 +43,16 @@ def prompt_of(roles):
 
 def serve(scorer, prompt, sums_TC, chunk, cached=0, preempted_at=None):
     """Play vLLM's part for one request. Its outputs are the positions of the reply's tokens."""
-    state = scorer.open(prompt, PrefixCursor(hashes=range(len(sums_TC) // BLOCK)))
+    state = opened(scorer, prompt, range(len(sums_TC) // BLOCK))
     known = len(prompt.ids)
     start = cached
     released = []
     while True:
         stop = min(start + chunk, known)
         scorer.read([ProjectedTokens(state, start, sums_TC[start:stop])])
-        if scorer.must_stop(state):
+        if state.must_stop:
             return state, released, True
-        released += scorer.release(state)
+        released += state.release()
         if state.is_complete:
             return state, released, False
         start = stop
@@ -123,14 +127,14 @@ def test_no_unscored_token_leaves_while_a_preempted_request_is_replayed():
     prompt = prompt_of([USER] * 4)
     known = len(prompt.ids)
     sums_TC = np.zeros((known + 1, 1), np.float32)
-    state = scorer.open(prompt, PrefixCursor(hashes=[]))
+    state = opened(scorer, prompt, [])
     scorer.read([ProjectedTokens(state, 0, sums_TC[:known])])
     state.held.append(HeldOutput("first token", needs=known + 1))
 
     scorer.read([ProjectedTokens(state, 0, sums_TC[:known])])  # the replay stops just short of that token
-    assert scorer.release(state) == []
+    assert state.release() == []
     scorer.read([ProjectedTokens(state, known, sums_TC[known:])])
-    assert scorer.release(state) == ["first token"]
+    assert state.release() == ["first token"]
 
 
 def test_a_request_reuses_blocks_of_the_same_step_even_if_their_request_has_left():
@@ -139,10 +143,10 @@ def test_a_request_reuses_blocks_of_the_same_step_even_if_their_request_has_left
     prompt = prompt_of([USER] * 7)
     sums_TC = np.zeros((10, 1), np.float32)
     sums_TC[6] = 100
-    first, second = (scorer.open(prompt, PrefixCursor(hashes=["a", "b"])) for _ in range(2))
+    first, second = (opened(scorer, prompt, ["a", "b"]) for _ in range(2))
     scorer.close(first)
     scorer.read([ProjectedTokens(first, 0, sums_TC), ProjectedTokens(second, 8, sums_TC[8:])])
-    assert second.is_flagged and second.problem is None
+    assert second.must_stop and second.problem is None
 
 
 def test_logits_stay_while_vllm_can_resume_from_them_and_memory_stays_bounded():
@@ -154,6 +158,16 @@ def test_logits_stay_while_vllm_can_resume_from_them_and_memory_stays_bounded():
         assert len(prefixes) <= 7
     cursor = PrefixCursor(hashes=[("kept", block) for block in range(3)])
     assert np.array_equal(prefixes.follow(cursor, 12, logits_TC[12:]), logits_TC)
+
+
+def test_a_block_is_kept_even_if_its_hash_comes_after_its_tokens():
+    prefixes = PrefixLogitCache(BLOCK, capacity=9, is_cached=lambda _: True)
+    logits_TC = np.arange(10.0)[:, None]
+    cursor = PrefixCursor(hashes=["a"])
+    prefixes.follow(cursor, 0, logits_TC[:8])
+    cursor.hashes.append("b")
+    prefixes.follow(cursor, 8, logits_TC[8:9])
+    assert np.array_equal(prefixes.follow(PrefixCursor(hashes=["a", "b"]), 8, logits_TC[8:]), logits_TC)
 
 
 @pytest.fixture
