@@ -1,6 +1,7 @@
 from .calibration import calibrate as calibrate
 from .core import Probe as Probe, load as load
 from .evaluation import EvalSet as EvalSet, evaluate as evaluate, explain as explain, score as score
+from .report.traffic import report_traffic as report_traffic
 from .results import Results as Results
 from .serving import Monitor as Monitor, Scorer as Scorer, chat as chat, info as info
 from .serving.vllm_plugin.launch import serve as serve, vllm_arguments as vllm_arguments

@@ -6,12 +6,14 @@ import actcache
 from actcache.support import Commands
 from probes.calibration import commands as calibration
 from probes.evaluation import cli as evaluation
+from probes.report import cli as report
 from probes.serving import cli as serving
 from probes.training import cli as training
 
 
 @click.group(
-    cls=Commands, commands=[*training.COMMANDS, *evaluation.COMMANDS, *calibration.COMMANDS, *serving.COMMANDS]
+    cls=Commands,
+    commands=[*training.COMMANDS, *evaluation.COMMANDS, *calibration.COMMANDS, *serving.COMMANDS, *report.COMMANDS],
 )
 @click.version_option(actcache.__version__)
 def main() -> None:
