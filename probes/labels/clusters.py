@@ -116,7 +116,7 @@ def _earlier_prompts(store: Store) -> dict[int, list[int]]:
         tokens = exchange.table.tokens(exchange.row)
         roles = exchange.role_indices[: prompt_length(exchange.role_indices)]
         reply_starts = np.flatnonzero((roles[:-1] != ASSISTANT) & (roles[1:] == ASSISTANT)) + 1
-        earlier[row] = [tokens.cut(start, keep_start=True).fingerprint for start in reply_starts]
+        earlier[row] = [tokens.cut(start, keep_start=True).fingerprint for start in reply_starts.tolist()]
     return earlier
 
 

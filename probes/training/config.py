@@ -54,9 +54,15 @@ class FitSettings(LabelSettings):
     rank: int | None = setting(None, "Keep this many directions of each layer, as extract --rank would.", type=int)
     roles: Names = setting(ROLES, "Whose tokens the probes read.")
     where: Mapping[str, Any] | None = setting(
-        None, "Use only these rows; != excludes.", metavar="COLUMN=VALUE", multiple=True, callback=read_pairs
+        None,
+        "Use only these rows; != excludes. Repeatable.",
+        metavar="COLUMN=VALUE",
+        multiple=True,
+        callback=read_pairs,
     )
-    limit: int | None = setting(None, "Train on a random sample of this many rows.", type=int)
+    limit: int | None = setting(
+        None, "Train on a random sample of this many rows, which is part of any larger sample.", type=int
+    )
     hold_out: str | None = setting(
         None, "Also train without each value of this column in turn, and report the drop.", metavar="COLUMN"
     )
