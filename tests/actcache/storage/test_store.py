@@ -106,7 +106,7 @@ def test_the_dask_array_has_every_row_and_no_padding(store):
 
 
 @pytest.mark.parametrize("encoding", KINDS)
-@pytest.mark.parametrize("snippet", snippets("docs/store.md"), ids=["actcache", "dask", "zarr"])
+@pytest.mark.parametrize("snippet", snippets("docs/store.md"), ids=["actcache", "zarr"])
 def test_the_documented_snippets_read_the_first_row(encoded, encoding, snippet, monkeypatch):
     monkeypatch.chdir(Path(encoded[encoding].files.location).parent)
     names = {}
