@@ -9,6 +9,7 @@ import numpy as np
 
 from actcache.data.contexts import LEAD_IN
 from actcache.data.row import Message, Row, ToolCall
+from actcache.errors import UserError
 from actcache.extraction.builder import Builder
 from actcache.extraction.cache import ANSWERS, find_or_add
 from actcache.extraction.config import ExtractSettings
@@ -61,6 +62,8 @@ def answer(
         model: Where the store's model is now, if it has moved. The same goes for `adapter`.
     """
     source = open(store)
+    if not len(source):
+        raise UserError(f"The view {source.name} has no rows to answer. Select some.")
     asked: dict[str, Any] = {"reply": reply, "temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
     renderings = sorted({each.rendering for each in source.manifest.sources})
     sampling = repr(ExtractSettings(**asked).sampling)

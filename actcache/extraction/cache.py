@@ -39,6 +39,7 @@ from actcache.support.terminal import log, size_text
 from actcache.workers import Workers, using
 
 ANSWERS = "-answers-"  # joins a store's name to the key of a store of answers to it
+_SITE_GROUPS = [sites for count in range(1, len(SITES) + 1) for sites in combinations(SITES, count)]
 _CACHED_FILE = re.compile(
     rf"(?P<store>[0-9a-f]{{16}}(?:-[\w-]+)?\.zarr)/(?:zarr\.json|(?:parts|rows|tokenizer|reference|{'|'.join(SITES)})/.+)"
 )
@@ -107,6 +108,7 @@ class Cache:
         store = Store(Snapshot(builder.files, Manifest.require(builder.files).without_unfinished()))
         if _changes(store, _annotations(file, store, found.tolist())):
             return None
+        self._used.add(builder.files.name)
         return _view_of(store.select(found), file, settings)
 
     def missing(self, rows: Data, **changes: Unpack[ExtractOptions]) -> list[Row]:
@@ -154,7 +156,7 @@ class Cache:
         key = _store_key(Builder(self.files, self.model, settings, workers))
         wanted = set(pick("site", settings.sites, SITES))
         choices = []
-        for sites in (sites for count in range(1, len(SITES) + 1) for sites in combinations(SITES, count)):
+        for sites in _SITE_GROUPS:
             if wanted <= set(sites):
                 files = open_files(f"{self.files.location}/{key}-{'-'.join(sites)}.zarr")
                 builder = Builder(files, self.model, replace(settings, sites=sites), workers)
@@ -251,8 +253,12 @@ def _with_rows(builder: Builder, keys: Sequence[RowKey], render: Callable[[np.nd
 def _add(builder: Builder, manifest: Manifest | None, kept: Manifest | None, new: NewSource) -> Manifest:
     """Add a source after those that are kept, or go on with it if it is the one that was interrupted."""
     log.info(f"Running the model over {len(new.rows):,} rows of {new.source.name}.")
-    begun = manifest.sources[len(kept.sources) :] if manifest and kept else ()
-    if manifest is None or [(source.digest, source.finished) for source in begun] != [(new.source.digest, False)]:
+    if manifest is None or not _was_interrupted(manifest, kept, new):
         manifest = builder.begin(kept, new)
     missing = units_to_write(builder.files, manifest)
     return builder.complete(manifest, missing, {len(manifest.sources) - 1: lambda: new})
+
+
+def _was_interrupted(manifest: Manifest, kept: Manifest | None, new: NewSource) -> bool:
+    last = manifest.sources[-1]
+    return kept == manifest.without_unfinished() and not last.finished and last.digest == new.source.digest

@@ -178,17 +178,17 @@ class Workload:
             return scale * (2 * _weights_of_a_layer(config) * (stop_E - start_E) + attention_E)
 
         tokens = round(scale * (stored_E + reply_E).sum())
-        written = scale * reply_E.sum()
+        written = scale * reply_E.sum().item()
         head_flops = 2 * config.hidden_size * config.vocab_size * written
         return Workload(
             tokens=tokens,
             sites=sites,
             layers=len(layers),
             hidden=config.hidden_size,
-            flops=(max(layers) + 1) * layer_flops(shared_E, whole_E + reply_E).sum() / tokens,
-            prompt_flops=config.num_hidden_layers * layer_flops(shared_E, whole_E)[reply_E > 0].sum(),
-            reply_flops=config.num_hidden_layers * layer_flops(whole_E, whole_E + reply_E).sum() + head_flops,
-            reply_steps=max(reply_E.max(), written / REPLY_ROWS),
+            flops=(max(layers) + 1) * layer_flops(shared_E, whole_E + reply_E).sum().item() / tokens,
+            prompt_flops=config.num_hidden_layers * layer_flops(shared_E, whole_E)[reply_E > 0].sum().item(),
+            reply_flops=config.num_hidden_layers * layer_flops(whole_E, whole_E + reply_E).sum().item() + head_flops,
+            reply_steps=max(reply_E.max().item(), written / REPLY_ROWS),
         )
 
     def values(self, rank: int | None) -> int:

@@ -40,9 +40,9 @@ def upgrade(
     Its rows, labels and settings stay. `model` and `adapter` say where the store's own are now, if they have moved.
     """
     files = store.files if isinstance(store, Store) else open_files(store)
-    _read_manifest(files)  # before the lock leaves a file in someone else's folder
+    Manifest.require_either(files)  # before the lock leaves a file in someone else's folder
     with files.lock(), using(workers) as pool:
-        manifest = _read_manifest(files)
+        manifest = Manifest.require_either(files)
         staging = open_files(f"{files.location}/{STAGING}")
         if manifest.format_version == 1:
             hardware = {"device": device, "batch_tokens": batch_tokens, "trust_remote_code": trust_remote_code}
@@ -54,10 +54,6 @@ def upgrade(
         else:
             log.info(f"{files.location} needs no upgrade.")
         return Store(files.location)
-
-
-def _read_manifest(files: Files) -> Manifest:
-    return Manifest.read(files) or Manifest.read(files, SPARE) or Manifest.require(files)
 
 
 def _extract_again(files: Files, old: Manifest, builder: Builder) -> Manifest:

@@ -81,7 +81,7 @@ def read_everything(files: Files, manifest: Manifest, workers: Workers) -> list[
 def verify(location: str | os.PathLike, workers: Workers | int | None = None) -> list[str]:
     """Read every file, and return the names of the damaged parts. The next `extract` mends them."""
     files = open_files(location)
-    manifest = Manifest.read(files) or Manifest.read(files, SPARE) or Manifest.require(files)
+    manifest = Manifest.require_either(files)
     manifest.require_finished(files)
     damaged_manifests = [key for key in (ROOT, SPARE) if not Manifest.read(files, key)]
     with using(workers) as pool:

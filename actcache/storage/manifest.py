@@ -247,6 +247,11 @@ class Manifest:
             f"{files.location} is not an actcache store. Check the path, or make one with actcache extract."
         )
 
+    @staticmethod
+    def require_either(files: Files) -> "Manifest":
+        """The manifest or its spare, for a call that checks or mends the store."""
+        return Manifest.read(files) or Manifest.read(files, SPARE) or Manifest.require(files)
+
     def require_finished(self, files: Files) -> None:
         if self.finished:
             return

@@ -22,6 +22,7 @@ from actcache.storage.files import LOCK, ByteRange
 from actcache.storage.locations import open_files
 from actcache.workers import worker_environments
 from tests import tiny
+from tests.store_tools import FIXTURES, contents
 
 SMALL = {"sites": "attn", "layers": "0,1", "part_tokens": 256, "device": "cpu"}
 FIT = {"aggregators": "attention,rmattn,sc-topk", "epochs": 2, "device": "cpu"}
@@ -196,8 +197,7 @@ def test_a_bucket_resumes_detects_damage_and_is_read_once(s3, model, tmp_path, m
         assert (keys.count("attn/codes/c.0.0.0") == 1) == once
 
 
-def test_workers_write_the_replies_that_one_process_writes(cluster, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("actcache.extraction.runner.GROUP_ROWS", 3)
+def test_workers_write_the_replies_that_one_process_writes(cluster, model, tmp_path):
     settings = SMALL | {"reply": 4, "temperature": 1, "rank": 8}
     spread = actcache.extract(tiny.rows(12), model, tmp_path / "spread", workers=cluster, **settings)
     assert_same_values(spread, actcache.extract(tiny.rows(12), model, tmp_path / "alone", **settings))
@@ -210,6 +210,21 @@ def test_an_empty_folder_in_a_bucket_takes_a_store_that_can_be_relabelled(s3, mo
     assert actcache.relabel(store, [{"id": "r0-0", "label": 1}]).labels.tolist() == [1, 1]
     store.files.write("attn/codes/c.0.0.0", b"")
     assert actcache.verify(store.files.location) == ["part-0"]
+
+
+def test_a_bucket_holds_a_cache_and_upgrades_a_store(s3, model, monkeypatch):
+    monkeypatch.setattr(bucket, "SETTLE_SECONDS", 0)
+    actcache.Cache(f"{s3}/cache", model, **SMALL).extract(tiny.rows(2), "unused", rank=4)
+    cache = actcache.Cache(f"{s3}/cache", model, **SMALL)
+    view = cache.extract(tiny.rows(2), "used")
+    cache.remove_unused()
+    assert {key.partition("/")[0] for key, _ in cache.files.entries()} == {f"{view.files.name}.zarr"}
+
+    old = open_files(f"{s3}/old.zarr")
+    for key, data in contents(FIXTURES / "format-1/positives.zarr").items():
+        old.write(key, data)
+    assert len(actcache.upgrade(old.location, model=FIXTURES / "format-1/model", device="cpu")) == 8
+    assert actcache.verify(old.location) == [] and not any("upgrade" in key for key, _ in old.entries())
 
 
 def test_a_bucket_is_read_32_ranges_at_a_time(monkeypatch):

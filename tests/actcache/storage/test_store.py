@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from click.testing import CliRunner
 import actcache
 from actcache import UserError
 from actcache.cli import main
+from actcache.data.row import Message, OwnStart, Row
 from actcache.encodings import ENCODINGS
 from actcache.extraction.estimate import Disk
 from tests import tiny
@@ -81,6 +83,18 @@ def test_unlabelled_and_truncated_rows(model, tmp_path):
     assert [(row.id, row.label) for row in store] == [("0", None), ("1", None)]
     assert store[0].token_texts == ["", "é", "", "é"]
     assert actcache.info(tmp_path / "s")["truncated"] == 1
+
+
+def test_rows_that_share_a_context_lie_together_and_its_tokens_cost_little(model, tmp_path):
+    letters = random.Random(0)
+    contexts = [Message("user", "".join(letters.choices("abcdefgh ", k=800))) for _ in range(4)]
+    own = [(Message("assistant", "So."), Message("user", f"Row {number}")) for number in range(40)]
+    rows = [Row(str(n), (contexts[n % 4], *own[n]), own_start=OwnStart(2, 0, lead_in=4)) for n in range(40)]
+    store = actcache.extract(rows, model, tmp_path, sites="attn", layers=0, part_tokens=256, device="cpu")
+    parts_of_contexts = [set(store.array("part")[first::4].tolist()) for first in range(4)]
+    assert [len(parts) for parts in parts_of_contexts] == [1] * 4 and store.manifest.total("parts") == 4
+    table_bytes = sum(len(data) for key, data in contents(tmp_path / "rows").items() if "/c." in key)
+    assert table_bytes < 0.5 * store.array("opening").sum()
 
 
 def test_views_select_rows(store):
