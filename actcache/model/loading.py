@@ -28,6 +28,9 @@ from actcache.support.extras import import_extra
 
 # Multimodal families that are loaded as their text class, because their other parts need further libraries.
 TEXT_SIDE_ONLY = ("gemma3n",)
+# The quantisation methods whose kernels are code on the hub. The first ones can do without, in full precision.
+CAN_DEQUANTISE = ("fp8", "mxfp8", "mxfp4", "metal", "gguf")
+HUB_KERNELS = (*CAN_DEQUANTISE, "eetq", "fbgemm_fp8", "nvfp4")
 PEFT_PREFIX = "base_model.model."
 # The ways in which multimodal classes, of today's transformers and of earlier ones, name their text model.
 _TEXT_SIDE = re.compile(r"(?:model\.)?language_model\.(?:model\.)?")
@@ -42,7 +45,10 @@ def loading(name: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise UserError(f"{name} does not fit in this GPU's memory. Use --device spread over several.") from error
+        raise UserError(
+            f"{name} does not fit in this GPU's memory. Use --device spread over several. "
+            "An FP8 or MXFP4 checkpoint stays small only with --trust-remote-code, which fetches its kernels."
+        ) from error
     except ImportError as error:
         raise UserError(f"{name} needs a library that is not installed. {_one_line(error)}") from error
     except (ValueError, RuntimeError, OSError, SafetensorError) as error:
@@ -62,6 +68,9 @@ def whole_config(spec: ModelSpec) -> Any:
         config = transformers.AutoConfig.from_pretrained(config_folder(spec), trust_remote_code=spec.trust_remote_code)
     if config.is_encoder_decoder:
         raise UserError(f"{spec.name} is an encoder-decoder. actcache needs a decoder-only language model.")
+    # A config may name a kernel on the hub for either, which transformers would fetch and run.
+    config._attn_implementation = None
+    config._experts_implementation = None
     text = config.get_text_config()
     text.dtype = text.dtype or config.dtype
     return config
@@ -120,7 +129,7 @@ def model_bytes(spec: ModelSpec, config: Any) -> int:
 
 def check_config(spec: ModelSpec, sites: Sequence[str]) -> None:
     """Refuse whatever the model's and the adapter's configs show to be unusable. No weights of the model are read."""
-    _check_quantisation(spec, whole_config(spec))
+    _settle_quantisation(spec, whole_config(spec))
     model = empty_model(spec)
     config = model.config.get_text_config()
     for layer in decoder_layers(model):
@@ -132,13 +141,20 @@ def check_config(spec: ModelSpec, sites: Sequence[str]) -> None:
         adapter_config(spec.adapter)
 
 
-def _check_quantisation(spec: ModelSpec, config: Any) -> None:
-    """transformers would load a checkpoint of an unknown kind as if it were not quantised."""
+def _settle_quantisation(spec: ModelSpec, config: Any) -> None:
+    """Refuse an unknown method, which transformers would ignore, and keep a known one from fetching code unasked."""
     described = getattr(config, "quantization_config", None)
     described = described or getattr(config.get_text_config(), "quantization_config", None)
     if not described:
         return
     method = described.get("quant_method", "bitsandbytes")
+    if method in HUB_KERNELS and not spec.trust_remote_code:
+        if method not in CAN_DEQUANTISE:
+            raise UserError(
+                f"{spec.name} is quantised with {method}, whose kernels transformers fetches from the hub. "
+                "If you trust them, pass --trust-remote-code."
+            )
+        described["dequantize"] = True
     with loading(f"{spec.name}, which is quantised with {method},"):
         if not AutoHfQuantizer.supports_quant_method(described):
             raise UserError(
@@ -151,7 +167,7 @@ def _check_quantisation(spec: ModelSpec, config: Any) -> None:
 def load_model(spec: ModelSpec) -> Any:
     """The language model in eval mode, with its adapter in place."""
     config = _config_to_load(spec)
-    _check_quantisation(spec, config)
+    _settle_quantisation(spec, config)
     with loading(spec.name):
         model, report = _auto_class(config).from_pretrained(
             weights_folder(spec),

@@ -123,6 +123,7 @@ UNUSABLE_BY_CONFIG = {
     "gptq, needs a library": quantised(quant_method="gptq", bits=4),
     "awq, needs a library": quantised(quant_method="awq", bits=4),
     "not installed.*compressed.tensors": quantised(quant_method="compressed-tensors"),
+    "eetq, whose kernels.*--trust-remote-code": quantised(quant_method="eetq"),
     "with zebra, which transformers cannot load": quantised(quant_method="zebra"),
 }
 UNUSABLE = UNUSABLE_BY_CONFIG | {
@@ -155,7 +156,34 @@ def test_a_model_that_is_not_causal_is_known_by_its_behaviour_too(tmp_path):
         Backbone(LanguageModel(on_cpu(tiny.save_model(tmp_path, "bert"))).model)
 
 
-def test_an_fp8_checkpoint_loads(model, tmp_path):
+@pytest.fixture
+def fetched(monkeypatch):
+    """The hub kernels that transformers asks for. It is given none."""
+    names = []
+
+    def refuse(name, *_, **__):
+        names.append(name)
+        raise FileNotFoundError(name)
+
+    monkeypatch.setattr("transformers.integrations.hub_kernels.is_kernels_available", lambda: True)
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", refuse)
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **_: refuse(type(model).__name__))
+    monkeypatch.setenv("USE_HUB_KERNELS", "1")
+    return names
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "named", [{}, {"attn_implementation": "kernels-community/flash-attn2"}, {"experts_implementation": "sonicmoe"}]
+)
+def test_no_kernel_is_fetched_from_the_hub(named, extract, fetched, tmp_path):
+    folder = configured(tiny.save_model(tmp_path / "model", "qwen3_moe"), tmp_path, **named)
+    assert len(extract(folder, ROWS[3:], device="cuda", reply=2)) == 2
+    assert not fetched
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_an_fp8_checkpoint_loads_with_no_kernel_from_the_hub(device, model, fetched, tmp_path):
     def quantise(weights):
         for name in [name for name in weights if name.endswith("proj.weight")]:
             scale = weights[name].abs().max() / 448
@@ -165,7 +193,9 @@ def test_an_fp8_checkpoint_loads(model, tmp_path):
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
     folder = configured(edited(model, tmp_path, quantise), tmp_path, quantization_config=settings)
     check_config(on_cpu(folder), SITES)
-    loaded, exact = (Backbone(LanguageModel(on_cpu(each)).model, SITES).model for each in (folder, model))
+    specs = (ModelSpec(str(folder), device=device, dtype="float32"), on_cpu(model))
+    loaded, exact = (Backbone(LanguageModel(spec).model, SITES).model for spec in specs)
+    assert not fetched
     ids = torch.arange(10)[None]
     assert 0 < relative_error(collect(loaded, ids)["resid"], collect(exact, ids)["resid"]) < 0.15
 
