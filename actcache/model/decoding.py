@@ -6,6 +6,7 @@ Shapes: R rows, B spans, Q readers of a span, S slots (a reader of a span), T ke
 D head width.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from actcache.support.batching import cut_batches
 # The keys that can be read in the time that one more shelf costs.
 CPU_SHELF_OVERHEAD = 2048
 GPU_SHELF_OVERHEAD = 32768
+COLUMN_STEP = 32  # products are fastest when a shelf's columns are a multiple of this
 
 
 @dataclass(eq=False)
@@ -41,7 +43,7 @@ class _Shelf:
     def __init__(self, readers: dict[Span, list[int]], room: int, device: torch.device) -> None:
         self.spans = list(readers)
         self.lengths = [span.length for span in self.spans]
-        self.width = max(self.lengths)
+        self.width = math.ceil((max(self.lengths) + room) / COLUMN_STEP) * COLUMN_STEP - room
         self.room = room
         most = max(map(len, readers.values()))
         self.readers = np.array([np.pad(rows, (0, most - len(rows)), "edge") for rows in readers.values()])

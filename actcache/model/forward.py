@@ -84,9 +84,14 @@ class Backbone:
             check_hooks(self.model, sites)
             self._checked.update(sites)
 
-    @cached_property
+    @property
     def packs(self) -> bool:
         """Whether a packed row gives what it gives alone, and every layer's attention is ours to take over."""
+        return self.key_bytes > 0
+
+    @cached_property
+    def key_bytes(self) -> int:
+        """What one token's keys and values take in packed rows, or 0 if the model cannot run those."""
         packer = Packer(self.model)
         layers = range(len(decoder_layers(self.model)))
 
@@ -96,7 +101,9 @@ class Backbone:
             packer.run(rows, [site], layers, lambda _site, _layer, acts: seen.append(acts.float().cpu()))
             return torch.stack([acts.flatten(0, -2)[-6:] for acts in seen], dim=1)
 
-        return only_attends(self.model.config) and self._passes_trial(packed) and len(packer.stacks) == len(layers)
+        if not only_attends(self.model.config) or not self._passes_trial(packed) or len(packer.stacks) != len(layers):
+            return 0
+        return sum(stack_HTD[:, 0].nbytes for stacks in packer.stacks.values() for stack_HTD in stacks)
 
     @cached_property
     def resumes(self) -> bool:

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from actcache.model.forward import MISFITS, Backbone, batch_size, is_near, trial
 from actcache.model.packing import PackedRow, Packer
 from actcache.model.prefixes import running_order, shared_lengths
 from actcache.model.record import SAMPLING_DEFAULTS, Sampling, sampling_used
-from actcache.model.sites import attention_kernels, decoder_layers
+from actcache.model.sites import attention_kernels, decoder_layers, thread_hook
 from actcache.support.terminal import log
 
 MOST_CPU_ROWS = 128
@@ -30,6 +31,7 @@ MEMORY_SHARE = 0.5  # of what is free, for keys and values
 HOST_BYTES = 1 << 30  # are enough of the host's memory, or as much as the weights take if that is more
 ROUND = 32  # steps, at most, before rows leave and join, which moves every row's keys
 IDLE_SHARE = 0.2  # a round ends early once so many of its rows have ended
+PADDED_IDLE_SHARE = 0.6  # the same for a padded batch, whose other rows are then read again
 HEADROOM = 96  # tokens of reply that there must be memory for when a row joins
 PADDED_PROMPT_BATCHES = 8  # `generate` reads all its prompts in one pass, which may hold so many usual batches
 
@@ -89,18 +91,15 @@ def write_replies(
     sampler = _Sampler(model, checkpoint, sampling_used(sampling, checkpoint.published))
     switch = rope_switch(model.config) or np.inf
     usual = [draft for draft in drafts if draft.length + draft.room <= switch]
-    if backbone.packs and _decodes_rightly(model):
-        written = _Scheduler(model, sampler, usual).run()
-    else:
-        log.info("Rows cannot join a running batch of this model, so its replies are written in fixed batches.")
-        written = _write_padded(model, sampler, usual)
-    for draft in written:
-        yield draft.index, draft.reply
     # A row that passes the switch would change the rotary embedding of its whole batch.
-    for draft in drafts:
-        if not draft.has_ended:
-            _generate(model, sampler, [draft])
-            yield draft.index, draft.reply
+    alone = [draft for draft in drafts if draft.length + draft.room > switch]
+    if backbone.packs and _decodes_rightly(model):
+        written = _Scheduler(model, sampler, usual, _memory(model) // backbone.key_bytes).run()
+    else:
+        log.info("This model's keys cannot be shared between rows, so its replies are written in padded batches.")
+        written = _write_padded(model, sampler, usual, _most_rows(model))
+    for draft in chain(written, _write_padded(model, sampler, alone, most_rows=1)):
+        yield draft.index, draft.reply
 
 
 def _room_after(length: int, model: Any, sampling: Sampling) -> int:
@@ -144,22 +143,20 @@ class _Sampler:
         inputs = {"input_ids": ids_1T, "attention_mask": torch.ones_like(ids_1T), "max_new_tokens": draft.room}
         return self.model.generate(custom_generate=no_loop, **inputs, **self.options | options)
 
-    def process(self, drafts: Sequence[_Draft], logits_RV: Tensor) -> Tensor:
-        """With what the generation config does to them, such as a repetition penalty."""
-        logits_RV = logits_RV.to(self.model.device, torch.float32)
-        if self._has_processors:
-            for draft, logits_1V in zip(drafts, logits_RV.split(1), strict=True):
-                draft.processors = draft.processors or self._rules(draft)
-                logits_1V.copy_(draft.processors(upload(draft.ids, logits_RV.device)[None], logits_1V))
-        return logits_RV
-
     def extend(self, drafts: Sequence[_Draft], logits_RV: Tensor) -> None:
         """Add a token to each reply that has not ended."""
+        logits_RV = logits_RV.to(self.model.device, torch.float32)
+        if self._has_processors:  # such as a repetition penalty
+            logits_RV = torch.cat(list(map(self._processed, drafts, logits_RV.split(1))))
         ids_R = self._sample(drafts, logits_RV) if self.sampling.temperature else logits_RV.max(-1).indices
         for draft, token in zip(drafts, ids_R.tolist(), strict=True):
             if not draft.has_ended:
                 draft.reply.append(token)
                 draft.has_ended = len(draft.reply) == draft.room or self.checkpoint.has_ended(draft.reply)
+
+    def _processed(self, draft: _Draft, logits_1V: Tensor) -> Tensor:
+        draft.processors = draft.processors or self._rules(draft)
+        return draft.processors(upload(draft.ids, logits_1V.device)[None], logits_1V)
 
     def _sample(self, drafts: Sequence[_Draft], logits_RV: Tensor) -> Tensor:
         """The other rules then work on a few candidates, and not on the whole vocabulary."""
@@ -174,37 +171,44 @@ class _Sampler:
         return (chosen_R1 if ids_RV is None else ids_RV.gather(1, chosen_R1))[:, 0]
 
 
-def _token_budget(model: Any) -> int:
-    """How many tokens' keys and values there is memory for."""
+def _memory(model: Any) -> int:
+    """The bytes that keys and values may take."""
     cards = {parameter.device for parameter in model.parameters() if parameter.device.type == "cuda"}
     if cards:
         torch.cuda.empty_cache()
-        memory = MEMORY_SHARE * len(cards) * min(torch.cuda.mem_get_info(card)[0] for card in cards)
-    else:
-        memory = min(MEMORY_SHARE * psutil.virtual_memory().available, max(HOST_BYTES, model.get_memory_footprint()))
-    config = model.config.get_text_config()
-    groups = getattr(config, "num_attention_heads", 1) / (getattr(config, "num_key_value_heads", None) or 1)
-    return int(memory * groups / (2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize))
+        return int(MEMORY_SHARE * len(cards) * min(torch.cuda.mem_get_info(card)[0] for card in cards))
+    return int(min(MEMORY_SHARE * psutil.virtual_memory().available, max(HOST_BYTES, model.get_memory_footprint())))
 
 
 def _most_rows(model: Any) -> int:
     return MOST_CPU_ROWS if model.device.type == "cpu" else MOST_GPU_ROWS
 
 
-def _out_of_memory(draft: _Draft) -> UserError:
-    return UserError(
-        f"Out of GPU memory while replying to a prompt of {len(draft.prompt):,} tokens. "
-        "Use a larger GPU or --device spread."
-    )
+def _idle_share(drafts: Sequence[_Draft]) -> float:
+    return sum(draft.has_ended for draft in drafts) / len(drafts)
+
+
+def _fits(write: Callable[[], None], drafts: Sequence[_Draft]) -> bool:
+    """Write, and tell whether the memory lasted. The tokens that were written until then are kept."""
+    try:
+        write()
+    except torch.OutOfMemoryError as error:
+        if len(drafts) > 1:
+            return False
+        raise UserError(
+            f"Out of GPU memory while replying to a prompt of {len(drafts[0].prompt):,} tokens. "
+            "Use a larger GPU or --device spread."
+        ) from error
+    return True
 
 
 class _Scheduler:
     """Keeps the batch as full as memory allows. A row that is put back is read again, with its reply so far."""
 
-    def __init__(self, model: Any, sampler: _Sampler, drafts: Sequence[_Draft]) -> None:
+    def __init__(self, model: Any, sampler: _Sampler, drafts: Sequence[_Draft], budget: int) -> None:
         self.model = model
         self.sampler = sampler
-        self.budget = _token_budget(model)
+        self.budget = budget  # tokens whose keys and values there is memory for
         self.waiting = deque(drafts)
         self.running: list[_Draft] = []
         self.spans: dict[_Draft | bytes, Span] = {}  # of each running row, and of each prefix that they share
@@ -214,7 +218,7 @@ class _Scheduler:
     def run(self) -> Iterator[_Draft]:
         while self.waiting or self.running:
             self._refill()
-            fitted = self._try_round()
+            fitted = _fits(self._round, self.running)
             yield from (draft for draft in self.running if draft.has_ended)
             if not fitted:
                 self._start_smaller()
@@ -230,19 +234,12 @@ class _Scheduler:
         in_use = {*self.running, *(draft.prefix for draft in self.running)}
         self.spans = {key: span for key, span in self.spans.items() if key in in_use}
 
-    def _try_round(self) -> bool:
-        try:
-            batch = _read(self.packer, self.running, self.spans)
-            for _ in range(ROUND):
-                logits_RV = _step(batch, self.running)
-                self.sampler.extend(self.running, self.sampler.process(self.running, logits_RV))
-                if np.mean([draft.has_ended for draft in self.running]) >= IDLE_SHARE:
-                    break
-        except torch.OutOfMemoryError as error:
-            if len(self.running) == 1:
-                raise _out_of_memory(self.running[0]) from error
-            return False
-        return True
+    def _round(self) -> None:
+        batch = _read(self.packer, self.running, self.spans)
+        for _ in range(ROUND):
+            self.sampler.extend(self.running, _step(batch, self.running))
+            if _idle_share(self.running) >= IDLE_SHARE:
+                break
 
     def _start_smaller(self) -> None:
         self.budget = _tokens_held(self.running, ROUND) // 2
@@ -250,7 +247,6 @@ class _Scheduler:
         self.running = []
         self.spans = {}
         self.packer = Packer(self.model)
-        torch.cuda.empty_cache()
 
 
 def _tokens_held(drafts: Sequence[_Draft], more: int) -> int:
@@ -299,48 +295,42 @@ def _decodes_rightly(model: Any) -> bool:
     return is_near(logits_RV.float(), torch.stack([expected_TV[9], expected_TV[5]]).float(), model)
 
 
-def _write_padded(model: Any, sampler: _Sampler, drafts: Sequence[_Draft]) -> Iterator[_Draft]:
-    """For a model whose attention we cannot take over: fixed batches, longest first, of rows with the same room."""
-    budget = _token_budget(model)
-    most_rows = _most_rows(model)
-    waiting = sorted(drafts, key=lambda draft: -len(draft.prompt))
+def _write_padded(model: Any, sampler: _Sampler, drafts: Sequence[_Draft], most_rows: int) -> Iterator[_Draft]:
+    """For a model whose attention we cannot take over. Rows that outlast their batch are read again in a later one."""
+    config = model.config.get_text_config()
+    # A guess that fits a hybrid's few layers of keys together with its recurrent states.
+    token_bytes = config.num_hidden_layers * config.hidden_size * model.dtype.itemsize // 2
+    budget = _memory(model) // token_bytes
+    waiting = list(drafts)
     while waiting:
+        waiting.sort(key=lambda draft: -draft.length)
         longest = waiting[0]
-        fitting = budget // (longest.length + longest.room)
+        fitting = budget // (len(longest.prompt) + longest.room)
         readable = PADDED_PROMPT_BATCHES * batch_size(model).budget // longest.length
-        batch = [draft for draft in waiting[: max(1, min(most_rows, fitting, readable))] if draft.room == longest.room]
-        if _generate(model, sampler, batch):
-            yield from batch
-            waiting = waiting[len(batch) :]
-        else:
+        batch = waiting[: max(1, min(most_rows, fitting, readable))]
+        if not _fits(partial(_generate, model, sampler, batch), batch):
             most_rows = len(batch) // 2
-            torch.cuda.empty_cache()
+        yield from (draft for draft in batch if draft.has_ended)
+        waiting = [draft for draft in waiting if not draft.has_ended]
 
 
-def _generate(model: Any, sampler: _Sampler, drafts: Sequence[_Draft]) -> bool:
-    """Write these replies from their start with transformers' own loop, unless they do not fit in memory together."""
-    for draft in drafts:
-        draft.reply = []
-        draft.has_ended = False
-    longest = max(draft.length for draft in drafts)
-    # A repetition penalty may count padding as text, so each row is padded with a token that it has anyway.
-    ids_RT = upload([np.pad(draft.prompt, (longest - draft.length, 0), "edge") for draft in drafts], model.device)
+def _generate(model: Any, sampler: _Sampler, drafts: Sequence[_Draft]) -> None:
+    """Extend these replies, the longest first, in transformers' own loop. We make its choices, and end it."""
+    longest = drafts[0].length
+    ids_RT = upload([np.pad(draft.ids, (longest - draft.length, 0)) for draft in drafts], model.device)
     attended_RT = upload([np.arange(longest) >= longest - draft.length for draft in drafts], model.device)
+    steps = drafts[0].room - len(drafts[0].reply)
 
-    def choose(_ids: Tensor, logits_RV: Tensor) -> Tensor:
-        sampler.extend(drafts, logits_RV)
-        chosen_R1 = upload([[draft.last] for draft in drafts], logits_RV.device)
-        return torch.zeros_like(logits_RV).scatter_(1, chosen_R1, 1.0)
+    def extend(_model: Any, _inputs: Any, output: Any) -> None:
+        sampler.extend(drafts, output.logits[:, -1])
 
-    def have_ended(ids_RT: Tensor, _scores: Any, **_: Any) -> Tensor:
-        return upload([draft.has_ended for draft in drafts], ids_RT.device).bool()
+    def chosen(_ids: Tensor, logits_RV: Tensor) -> Tensor:
+        ids_R1 = upload([[draft.last] for draft in drafts], logits_RV.device)
+        return torch.zeros_like(logits_RV).scatter_(1, ids_R1, 1.0)
 
-    inputs = {"input_ids": ids_RT, "attention_mask": attended_RT, "max_new_tokens": drafts[0].room}
-    try:
-        with attention_kernels():
-            model.generate(logits_processor=[choose], stopping_criteria=[have_ended], **inputs, **sampler.options)
-    except torch.OutOfMemoryError as error:
-        if len(drafts) == 1:
-            raise _out_of_memory(drafts[0]) from error
-        return False
-    return True
+    def are_done(ids_RT: Tensor, _scores: Any, **_: Any) -> Tensor:
+        return torch.full([len(drafts)], _idle_share(drafts) >= PADDED_IDLE_SHARE, device=ids_RT.device)
+
+    inputs = {"input_ids": ids_RT, "attention_mask": attended_RT, "max_new_tokens": steps}
+    with attention_kernels(), thread_hook(model, extend):
+        model.generate(logits_processor=[chosen], stopping_criteria=[are_done], **inputs, **sampler.options)

@@ -48,7 +48,7 @@ def test_sites_are_what_the_blocks_add_and_batched_replies_are_the_lone_ones(fam
     monkeypatch.setattr(replies, "ROUND", 3)
     with caplog.at_level("INFO", "actcache"):
         assert written(loaded, PROMPTS, Sampling(5, temperature=0), backbone=backbone) == generated(plain, PROMPTS, 5)
-    assert ("fixed batches" in caplog.text) == (family in HYBRIDS)
+    assert ("padded batches" in caplog.text) == (family in HYBRIDS)
 
 
 def test_gemma_3n_needs_nothing_for_images_or_sound(tmp_path):

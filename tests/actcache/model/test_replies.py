@@ -28,6 +28,7 @@ from tests.actcache.model.plain import (
     written,
 )
 
+KEY_BYTES = 3 * 2 * 8 * 4  # layers, keys and values, the one head's width, float32
 PROMPTS = [np.arange(start, start + length) for start, length in [(10, 3), (30, 9), (50, 5), (70, 9)]]
 # Two contexts with three rows each, a row that is there twice, and two that share nothing.
 IN_CONTEXT = [
@@ -54,9 +55,9 @@ def talkative(model, tmp_path):
     return with_generation_config(model, tmp_path, eos_token_id=[257, *range(0, 250, 7)])
 
 
-@pytest.fixture(params=["joining", "fixed"])
+@pytest.fixture(params=["joining", "padded"])
 def batches(request, monkeypatch):
-    if request.param == "fixed":
+    if request.param == "padded":
         monkeypatch.setattr(Backbone, "packs", False)
 
 
@@ -74,8 +75,15 @@ def steps(monkeypatch):
 
 
 @pytest.mark.parametrize(("rows", "tokens"), [(128, 10_000), (3, 10_000), (128, 130), (128, 1)])
-def test_greedy_replies_are_the_lone_ones_as_rows_leave_join_and_are_put_back(rows, tokens, talkative, monkeypatch):
-    for name, value in {"MOST_CPU_ROWS": rows, "_token_budget": lambda _: tokens, "ROUND": 4, "HEADROOM": 4}.items():
+def test_greedy_replies_are_the_lone_ones_as_rows_leave_join_and_are_put_back(
+    rows, tokens, talkative, monkeypatch, batches
+):
+    for name, value in {
+        "MOST_CPU_ROWS": rows,
+        "_memory": lambda _: tokens * KEY_BYTES,
+        "ROUND": 4,
+        "HEADROOM": 4,
+    }.items():
         monkeypatch.setattr(replies, name, value)
     monkeypatch.setattr(decoding, "CPU_SHELF_OVERHEAD", 8)
     expected = generated(plainly_loaded(talkative, "llama"), IN_CONTEXT, 20)
@@ -92,10 +100,10 @@ def test_a_row_that_has_ended_gives_its_place_to_another(talkative, monkeypatch,
 
 
 def test_a_context_is_read_once_and_takes_memory_once(loaded, monkeypatch, steps):
-    monkeypatch.setattr(replies, "_token_budget", lambda _: 300 + 6 * (5 + replies.HEADROOM))
+    monkeypatch.setattr(replies, "_memory", lambda _: KEY_BYTES * (300 + 6 * (5 + replies.HEADROOM)))
     monkeypatch.setattr(replies, "_decodes_rightly", lambda _: True)
     backbone, read = Backbone(loaded.model), []
-    assert backbone.packs
+    assert backbone.key_bytes == KEY_BYTES
     loaded.model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
     written(loaded, [exchange((1, 300), (row, 5)).ids for row in range(2, 8)], Sampling(1), backbone=backbone)
     assert (sum(read), steps) == (300 + 6 * 5, [6])
