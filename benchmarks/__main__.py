@@ -10,11 +10,20 @@ from actcache import UserError
 from actcache.encodings import ENCODINGS
 from actcache.settings import pick
 from actcache.support import log, pick_device
-from benchmarks import host, overheads, peers, speed
+from benchmarks import host, overheads, peers, sharing, speed
 from benchmarks.workbench import Workbench
 
 USUAL = (speed.job, speed.extraction, speed.streaming, speed.fitting, host.counts)
-OTHERS = (speed.guard, host.memory, overheads.commands, overheads.monitor, overheads.workers, peers.peers)
+OTHERS = (
+    speed.guard,
+    host.memory,
+    overheads.commands,
+    overheads.monitor,
+    overheads.workers,
+    sharing.replies,
+    sharing.prefixes,
+    peers.peers,
+)
 SECTIONS = {section.__name__: section for section in USUAL + OTHERS}
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "random-8b"}
 EXCHANGES = {"cpu": 1000, "cuda": 240}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks import __main__ as benchmarks, counters, epochs, overheads, robustness, speed, synthetic
+from benchmarks import __main__ as benchmarks, counters, epochs, overheads, robustness, sharing, speed, synthetic
 from tests import tiny
 from tests.manual import REPOSITORY
 
@@ -19,6 +19,8 @@ def figures_of(tmp_path, monkeypatch):
     monkeypatch.setattr(speed, "GUARD", {"fpr": 0.3, "reply": 2})
     monkeypatch.setattr(synthetic, "demo_rows", lambda: tiny.rows(80, longest=3))
     monkeypatch.setattr(overheads, "REPLY_TOKENS", 2)
+    monkeypatch.setattr(sharing, "REPLY_TOKENS", 2)
+    monkeypatch.setattr(sharing, "CHATS", 1)
 
     def run(hardware, sections):
         line = [hardware, "--model", "random-tiny", "--exchanges", "12", "--only", sections, "--work", str(tmp_path)]
@@ -32,7 +34,7 @@ def figures_of(tmp_path, monkeypatch):
 
 
 def test_the_benchmark_runs_at_a_tiny_size_and_reports_the_whole_job_first(figures_of):
-    figures = figures_of("cpu", "monitor,counts,fitting,streaming,extraction,job")
+    figures = figures_of("cpu", "replies,prefixes,monitor,counts,fitting,streaming,extraction,job")
     assert next(iter(figures)) == "The whole job at rank 8 / recomputing"
     assert all(value > 0 for value in figures.values())
     assert figures.keys() >= {
@@ -44,6 +46,8 @@ def test_the_benchmark_runs_at_a_tiny_size_and_reports_the_whole_job_first(figur
         "Time of probes fit, rank 8 / its bare epochs",
         "Reads for each GB, full int4",
         "Time of guarded decoding / bare decoding",
+        "Writing replies / generate in fixed batches",
+        "A log of chats, with shared prefixes / each request whole",
     }
 
 
