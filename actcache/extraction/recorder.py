@@ -59,7 +59,9 @@ class _Moments:
 
 
 def measure_frames(backbone: Backbone, sample: Sequence[Tokens], contents: Contents) -> dict[str, Frame]:
-    forward = Forward(backbone, contents.sites, contents.layers, lambda _, __, acts: (acts,), FIXED_BATCH_TOKENS)
+    # Unshared, the frame is bit for bit that of earlier stores.
+    sites, layers = contents.sites, contents.layers
+    forward = Forward(backbone, sites, layers, lambda _, __, acts: (acts,), FIXED_BATCH_TOKENS, share=False)
     moments: dict[str, list[_Moments]] = {}
     for tokens, pieces in zip(sample, forward.run(sample), strict=True):
         acts_SLTH = torch.cat([piece[0] for piece in pieces], 2)

@@ -1,5 +1,6 @@
 """Taking over a model's attention through transformers' interface, so that we decide which keys each token sees."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 IMPLEMENTATION = "actcache"
+KEY_STEP = 32  # products are fastest over a multiple of so many keys, and each new shape is planned afresh
 # Of a module, its queries, keys and values [rows, heads, tokens, width], its sliding window, and the family's options.
 # It returns [rows, tokens, heads, width].
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, int | None, dict[str, Any]], Tensor]
@@ -54,6 +56,22 @@ def as_mask(is_seen: Tensor, dtype: torch.dtype) -> Tensor:
     """What is added to attention logits. It is finite, so that a query which sees nothing gives no NaN."""
     mask = torch.zeros_like(is_seen, dtype=dtype)
     return mask.masked_fill_(~is_seen, torch.finfo(dtype).min / 2)
+
+
+def own_logits(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """Each query's logit for its own token, to be taken off its logits inside their product, before they are rounded.
+
+    Some families' logits are all in the thousands, and bfloat16 would round their differences away.
+    """
+    return (queries * keys).sum(-1) * scale
+
+
+def scale_of(queries: Tensor, options: dict[str, Any]) -> float:
+    return options.get("scaling") or queries.shape[-1] ** -0.5
+
+
+def rounded_up(count: int, step: int) -> int:
+    return math.ceil(count / step) * step
 
 
 def upload(values: Any, device: torch.device) -> Tensor:

@@ -6,7 +6,6 @@ Shapes: R rows, B spans, Q readers of a span, S slots (a reader of a span), T ke
 D head width.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,17 +14,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actcache.model.attention import KeysAndValues, as_mask, attending, upload
+from actcache.model.attention import (
+    KEY_STEP,
+    KeysAndValues,
+    as_mask,
+    attending,
+    own_logits,
+    rounded_up,
+    scale_of,
+    upload,
+)
 from actcache.support.batching import cut_batches
 
 # The keys that can be read in the time that one more shelf costs.
 CPU_SHELF_OVERHEAD = 2048
 GPU_SHELF_OVERHEAD = 32768
-COLUMN_STEP = 32  # products are fastest when a shelf's columns are a multiple of this
 
 
 @dataclass(eq=False)
-class Span:
+class KeySpan:
     """The keys and values of the tokens from `start` to `stop`."""
 
     start: int
@@ -40,10 +47,10 @@ class Span:
 class _Shelf:
     """Spans that end in one column, with `room` more columns for the tokens to come."""
 
-    def __init__(self, readers: dict[Span, list[int]], room: int, device: torch.device) -> None:
+    def __init__(self, readers: dict[KeySpan, list[int]], room: int, device: torch.device) -> None:
         self.spans = list(readers)
         self.lengths = [span.length for span in self.spans]
-        self.width = math.ceil((max(self.lengths) + room) / COLUMN_STEP) * COLUMN_STEP - room
+        self.width = rounded_up(max(self.lengths) + room, KEY_STEP) - room
         self.room = room
         most = max(map(len, readers.values()))
         self.readers = np.array([np.pad(rows, (0, most - len(rows)), "edge") for rows in readers.values()])
@@ -78,7 +85,7 @@ class _Shelf:
         return self._layers[module]
 
 
-def _shelves(readers: dict[Span, list[int]], room: int, device: torch.device) -> list[_Shelf]:
+def _shelves(readers: dict[KeySpan, list[int]], room: int, device: torch.device) -> list[_Shelf]:
     spans = sorted(readers, key=lambda span: -span.length)
     widths = [span.length + room for span in spans]
     overhead = CPU_SHELF_OVERHEAD if device.type == "cpu" else GPU_SHELF_OVERHEAD
@@ -89,11 +96,11 @@ def _shelves(readers: dict[Span, list[int]], room: int, device: torch.device) ->
 class DecodingBatch:
     """Some rows, for up to `steps` tokens each. Rows leave or join by making a new batch of their spans."""
 
-    def __init__(self, model: Any, own: Sequence[Span], shared: Sequence[Span | None], steps: int) -> None:
+    def __init__(self, model: Any, own: Sequence[KeySpan], shared: Sequence[KeySpan | None], steps: int) -> None:
         self.model = model
         self.own = own
         device = model.device
-        readers: dict[Span, list[int]] = {}
+        readers: dict[KeySpan, list[int]] = {}
         for row, span in enumerate(shared):
             if span is not None:
                 readers.setdefault(span, []).append(row)
@@ -130,11 +137,9 @@ class DecodingBatch:
         device = query.device
         keys_RHD, values_RHD = key[:, :, 0], value[:, :, 0]
         queries_RHGD = query[:, :, 0].unflatten(1, (key.shape[1], -1))
-        scale = options.get("scaling") or query.shape[-1] ** -0.5
+        scale = scale_of(query, options)
         cap = options.get("softcap")
-        # Some families' logits are all in the thousands, and bfloat16 would round their differences away. So each
-        # query's logit for its own token is taken off inside the product, before the rounding.
-        levels_RHG = (queries_RHGD * keys_RHD[:, :, None]).sum(-1) * (0 if cap else scale)
+        levels_RHG = own_logits(queries_RHGD, keys_RHD[:, :, None], 0 if cap else scale)
         if window not in self._masks:
             self._masks[window] = [shelf.mask(self._positions_R, window, query.dtype) for shelf in self.shelves]
 

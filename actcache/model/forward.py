@@ -166,13 +166,16 @@ class Forward:
         layers: Sequence[int],
         reduce: Reducer,
         batch_tokens: int | None = None,
+        share: bool = True,
     ) -> None:
+        """Without `share`, rows run whole in the model's own attention, so their rounding owes nothing to ours."""
         backbone.check(sites)
         self.backbone = backbone
         self.model = backbone.model
         self.sites = sites
         self.layers = layers
         self.reduce = reduce
+        self.share = share
         self.budget = batch_tokens or batch_size(self.model).budget
         self._rope_switch = rope_switch(self.model.config)
         self._packer = Packer(self.model)
@@ -194,7 +197,7 @@ class Forward:
             if runs_alone:
                 for tokens in group:
                     yield from self._retrying(self._padded_pass, [_PaddedRow(tokens.ids, shared=0)])
-            elif self.backbone.packs:
+            elif self.share and self.backbone.packs:
                 yield from self._run_packed(list(group))
             else:
                 yield from self._run_padded(list(group))
@@ -282,8 +285,8 @@ class Forward:
     def _run_padded(self, exchanges: list[Tokens]) -> Iterator[list[_Stretch]]:
         rows = []
         for tokens, shared in zip(exchanges, shared_lengths([tokens.ids[:-1] for tokens in exchanges]), strict=True):
-            is_worth_it = shared * LONGEST_ROW_PER_PREFIX_TOKEN >= len(tokens.ids) and self.backbone.resumes
-            rows.append(_PaddedRow(tokens.ids, shared=int(shared) if is_worth_it else 0))
+            is_worth_it = self.share and shared * LONGEST_ROW_PER_PREFIX_TOKEN >= len(tokens.ids)
+            rows.append(_PaddedRow(tokens.ids, shared=int(shared) if is_worth_it and self.backbone.resumes else 0))
         for _, members in groupby(rows, lambda row: row.ids[: row.shared].tobytes()):
             group = list(members)
             shared = group[0].shared

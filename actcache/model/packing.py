@@ -15,13 +15,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from actcache.model.attention import KeysAndValues, as_mask, attending, upload
+from actcache.model.attention import (
+    KEY_STEP,
+    KeysAndValues,
+    as_mask,
+    attending,
+    own_logits,
+    rounded_up,
+    scale_of,
+    upload,
+)
 from actcache.model.prefixes import common_length
 from actcache.model.sites import Receiver, run_layers
 
 # New tokens in a block. A larger one computes more pairs that are masked, and a smaller one makes more calls.
 CPU_BLOCK = 96
 GPU_BLOCK = 1024
+MOST_KEYS_FUSED = 256  # past these, plain products in bfloat16 are three times as fast as a CPU's fused kernel
+QUERY_STEP = 16
 NO_IDS = np.zeros(0, np.int32)
 
 
@@ -171,6 +182,11 @@ class Packer:
             self.stacks[module] = (pad(keys_HTD, room), pad(values_HTD, room))
         return self.stacks[module]
 
+    def _kernel(self, block: _Block, query: Tensor) -> Callable[..., Tensor]:
+        if self._is_eager:
+            return _eager
+        return _products if query.is_cpu and query.dtype == torch.bfloat16 and block.top > MOST_KEYS_FUSED else _fused
+
     def _attend(
         self,
         blocks: list[_Block],
@@ -181,8 +197,9 @@ class Packer:
         window: int | None,
         options: dict[str, Any],
     ) -> Tensor:
-        keys_HTD, values_HTD = self._stack(module, (key[0], value[0]), max(block.top for block in blocks))
-        kernel: Callable[..., Tensor] = _eager if self._is_eager else _fused
+        keys_HTD, values_HTD = self._stack(
+            module, (key[0], value[0]), rounded_up(max(block.top for block in blocks), KEY_STEP)
+        )
         lengths = [block.length for block in blocks]
         outputs = []
         for block, queries, keys_HND, values_HND in zip(
@@ -190,15 +207,13 @@ class Packer:
         ):
             keys_HTD[:, block.depth : block.top] = keys_HND
             values_HTD[:, block.depth : block.top] = values_HND
-            if block.suits_causal_kernel(window) and not self._is_eager:
+            kernel = self._kernel(block, query)
+            if kernel is _fused and block.suits_causal_kernel(window):
                 padded = pad(queries, (0, 0, block.depth, 0))
-                whole = _fused(module, padded, keys_HTD[:, : block.top], values_HTD[:, : block.top], None, options)
-                outputs.append(whole[block.depth :])
+                outputs.append(_fused(module, padded, keys_HTD, values_HTD, None, options)[block.depth :])
             else:
                 for some, mask_NT in zip(queries.split(block.size, 1), block.masks(window, query.dtype), strict=True):
-                    seen = slice(mask_NT.shape[1])
-                    mask_NT = mask_NT.to(query.device)
-                    outputs.append(kernel(module, some, keys_HTD[:, seen], values_HTD[:, seen], mask_NT, options))
+                    outputs.append(kernel(module, some, keys_HTD, values_HTD, mask_NT.to(query.device), options))
             block.leave(module, keys_HTD, values_HTD)
         return torch.cat(outputs)[None]
 
@@ -206,13 +221,17 @@ class Packer:
 def _fused(
     _module: nn.Module, queries: Tensor, keys_HTD: Tensor, values_HTD: Tensor, mask_NT: Tensor | None, options: dict
 ) -> Tensor:
-    """[tokens, query heads, width]. The query heads of a group read one copy of their keys."""
+    """[tokens, query heads, width]. The query heads of a group read one copy of their keys.
+
+    The mask's width says how many of the stack's keys are read. Without one, attention is causal.
+    """
+    count = queries.shape[1] if mask_NT is None else mask_NT.shape[1]
     queries_HGND = queries.unflatten(0, (len(keys_HTD), -1))
     groups = (-1, queries_HGND.shape[1], -1, -1)
     outputs_HGND = scaled_dot_product_attention(
         queries_HGND,
-        keys_HTD[:, None].expand(groups),
-        values_HTD[:, None].expand(groups),
+        keys_HTD[:, None, :count].expand(groups),
+        values_HTD[:, None, :count].expand(groups),
         attn_mask=mask_NT,
         is_causal=mask_NT is None,
         scale=options.get("scaling"),
@@ -220,11 +239,30 @@ def _fused(
     return outputs_HGND.flatten(0, 1).transpose(0, 1)
 
 
+def _products(
+    _module: nn.Module, queries: Tensor, keys_HTD: Tensor, values_HTD: Tensor, mask_NT: Tensor, options: dict
+) -> Tensor:
+    """As `_fused`, with the queries and keys padded to few shapes."""
+    length, count = mask_NT.shape
+    more_queries = rounded_up(length, QUERY_STEP) - length
+    width = rounded_up(count, KEY_STEP)
+    scale = scale_of(queries, options)
+    queries_HGND = queries.unflatten(0, (len(keys_HTD), -1))
+    levels_HGN = own_logits(queries_HGND, keys_HTD[:, None, count - length : count], scale)
+
+    mask_NT = pad(mask_NT, (0, width - count, 0, more_queries), value=torch.finfo(mask_NT.dtype).min / 2)
+    logits = (mask_NT - pad(levels_HGN, (0, more_queries)).contiguous()[..., None]).flatten(1, 2)
+    logits.baddbmm_(pad(queries_HGND, (0, 0, 0, more_queries)).flatten(1, 2), keys_HTD[:, :width].mT, alpha=scale)
+    outputs = logits.softmax(-1) @ values_HTD[:, :width]
+    return outputs.view(len(queries), len(mask_NT), -1)[:, :length].transpose(0, 1)
+
+
 def _eager(
     module: nn.Module, queries: Tensor, keys_HTD: Tensor, values_HTD: Tensor, mask_NT: Tensor, options: dict
 ) -> Tensor:
     """As `_fused`, by the family's own function, which knows its soft-capping or its sinks."""
     family: Any = inspect.getmodule(type(module))
-    inputs = (queries[None], keys_HTD[None], values_HTD[None], mask_NT[None, None])
+    count = mask_NT.shape[1]
+    inputs = (queries[None], keys_HTD[None, :, :count], values_HTD[None, :, :count], mask_NT[None, None])
     outputs, _ = family.eager_attention_forward(module, *inputs, **options)
     return outputs[0]

@@ -17,7 +17,7 @@ from actcache.errors import UserError
 from actcache.model.attention import upload
 from actcache.model.checkpoint import Checkpoint
 from actcache.model.configs import context_of, rope_switch
-from actcache.model.decoding import DecodingBatch, Span
+from actcache.model.decoding import DecodingBatch, KeySpan
 from actcache.model.forward import MISFITS, Backbone, batch_size, is_near, trial_ids
 from actcache.model.packing import PackedRow, Packer
 from actcache.model.prefixes import running_order, shared_lengths
@@ -211,7 +211,7 @@ class _Scheduler:
         self.budget = budget  # tokens whose keys and values there is memory for
         self.waiting = deque(drafts)
         self.running: list[_Draft] = []
-        self.spans: dict[_Draft | bytes, Span] = {}  # of each running row, and of each prefix that they share
+        self.spans: dict[_Draft | bytes, KeySpan] = {}  # of each running row, and of each prefix that they share
         self.packer = Packer(model)
 
     @torch.inference_mode()
@@ -255,13 +255,13 @@ def _tokens_held(drafts: Sequence[_Draft], more: int) -> int:
     return sum(shared.values()) + sum(draft.length - draft.shared + more for draft in drafts)
 
 
-def _read(packer: Packer, drafts: Sequence[_Draft], spans: dict[_Draft | bytes, Span]) -> DecodingBatch:
+def _read(packer: Packer, drafts: Sequence[_Draft], spans: dict[_Draft | bytes, KeySpan]) -> DecodingBatch:
     """A batch of these rows. The spans that are lacking are computed and added, up to each row's last token."""
     unread: deque[PackedRow] = deque()
 
-    def span_of(key: _Draft | bytes, draft: _Draft, start: int, stop: int) -> Span:
+    def span_of(key: _Draft | bytes, draft: _Draft, start: int, stop: int) -> KeySpan:
         if key not in spans:
-            spans[key] = Span(start, stop)
+            spans[key] = KeySpan(start, stop)
             if start < stop:
                 unread.append(PackedRow(draft.ids[:stop], start, spans[key].layers))
         return spans[key]

@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 import actcache
 from actcache.model import Backbone, Forward, LanguageModel, attention_kernels, packing, running_order
 from actcache.model.prefixes import families, shared_lengths
-from actcache.settings import SITES
+from actcache.settings import SITES, ModelSpec
 from tests import tiny
 from tests.actcache.model.plain import RELATED, assert_runs_as_alone, exchange, keeping_all, on_cpu, plainly_loaded
 
@@ -160,3 +160,17 @@ def test_cudnn_attention_is_off_in_our_passes_and_back_on_after_the_last_thread(
     assert not torch.backends.cuda.cudnn_sdp_enabled()
     second.__exit__(None, None, None)
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_long_rows_in_bfloat16_are_as_near_the_exact_values_as_the_models_own_attention(tmp_path):
+    folder = tiny.save_model(tmp_path, num_attention_heads=4, num_key_value_heads=2)
+    exchanges = [exchange((1, 300), (2, 110)), exchange((1, 300), (3, 9)), exchange((1, 300), (3, 4), (4, 21))]
+
+    def values(dtype, share):
+        backbone = Backbone(LanguageModel(ModelSpec(str(folder), device="cpu", dtype=dtype)).model)
+        assert backbone.packs
+        pieces = [acts for row in keeping_all(backbone, share=share).run(exchanges) for (acts,) in row]
+        return torch.cat(pieces, dim=2).float()
+
+    exact = values("float32", share=False)
+    assert (values("bfloat16", share=True) - exact).norm() < 1.3 * (values("bfloat16", share=False) - exact).norm()
