@@ -1,4 +1,4 @@
-"""Rows that a probe has already met, and exchanges that occur with both labels."""
+"""Recognising the rows that a probe has already met, and those related to them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
