@@ -150,8 +150,8 @@ def _rate_plot(axes: Axes, draws: pd.DataFrame, title: str) -> None:
     count = int(np.clip(len(draws) // DRAWS_PER_PERIOD, 1, PERIODS))
     periods = draws.groupby(pd.cut(draws["time"].astype("int64"), count), observed=True)
     times = periods["time"].mean()
-    hits, totals, lows, highs = np.array([_rate(own["flagged"]) for _, own in periods]).T
-    values = hits / totals
+    rates = [_rate(own["flagged"]) for _, own in periods]
+    values, lows, highs = np.array([(rate.share, rate.low, rate.high) for rate in rates]).T
     legend = {"flagged": axes.errorbar(times, values, [values - lows, highs - values], fmt="o-", color=BLUE, ms=4)[0]}
     bounds = draws.dropna(subset="bound").groupby("guard").agg({"time": ["min", "max"], "bound": "first"})
     for first, last, bound in bounds.itertuples(index=False):
