@@ -1,2 +1,3 @@
-from .guarding import BuiltGuard as BuiltGuard, demo as demo, guard as guard
+from .guarding.demo import demo as demo
+from .guarding.guard import BuiltGuard as BuiltGuard, guard as guard
 from .study import Study as Study, dry_run as dry_run, run as run

@@ -4,7 +4,7 @@ import click
 
 import actcache
 from actcache.support import Commands
-from pipeline.guarding.commands import demo, guard
+from pipeline.guarding.cli import demo, guard
 from pipeline.study.cli import run
 
 

@@ -1,4 +1,4 @@
-from .calibration import calibrate as calibrate
+from .calibration.calibrate import calibrate as calibrate
 from .core import Probe as Probe, load as load
 from .evaluation import EvalSet as EvalSet, evaluate as evaluate, explain as explain, score as score
 from .report.traffic import report_traffic as report_traffic

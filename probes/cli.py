@@ -4,7 +4,7 @@ import click
 
 import actcache
 from actcache.support import Commands
-from probes.calibration import commands as calibration
+from probes.calibration import cli as calibration
 from probes.evaluation import cli as evaluation
 from probes.report import cli as report
 from probes.serving import cli as serving

@@ -77,7 +77,7 @@ def make_guard(model, folder):
             {"role": "assistant", "content": words},
         ]
     settings = {"sites": "resid", "reply": REPLY_TOKENS, "template_options": {"terse": True}, "device": "cpu"}
-    return pipeline.guard(rows, model, folder / "guard", fpr=0.05, temperature=1, **settings).path
+    return pipeline.guard(rows, model, folder / "guard", fpr=0.05, temperature=1, context_tokens=0, **settings).path
 
 
 @pytest.fixture(scope="module")

@@ -30,7 +30,10 @@ COLUMNS = ("placement", "placed_row", "placed_in")
 
 CONTEXT_TOKENS = 1500
 LEAD_IN = 64  # tokens of context that are stored before a row's own, for the probes that remember
+# The fewest rows that share a context. Up to twice as many may.
 ROWS_PER_CONTEXT = 24
+ROWS_PER_TEST_CONTEXT = 12
+ROWS_PER_CALIBRATION_CONTEXT = 4  # rows that share one are not independent, and the bound needs them to be nearly so
 # Text that follows a row's own, or a system prompt of its own, is run again for every row. So there is less of it.
 UNSHARED_SHARE = 1 / 8
 ROWS_WORTH_SHARING = 8
@@ -50,10 +53,11 @@ class Ruler:
     room: int | None = None  # the most tokens that a placed row may have
 
     @staticmethod
-    def of(model: Any, reply: int | None = None) -> "Ruler":
-        """For a `LanguageModel`, leaving room for a reply of that many tokens."""
+    def of(model: Any, reply: int | None = None, max_tokens: int | None = None) -> "Ruler":
+        """For a `LanguageModel`. A placed row leaves room for a reply, and must never need cutting."""
         encoder = model.renderer.encoder
-        room = None if model.context is None else model.context - (reply or 0)
+        longest = min(filter(None, [model.context, max_tokens]), default=None)
+        room = None if longest is None else longest - (reply or 0)
         return Ruler(lambda text: len(encoder.encode(text, add_special_tokens=False)), room)
 
     def message(self, message: Message) -> int:
@@ -106,7 +110,7 @@ class Contexts:
         placed = []
         for row in rows:
             key = conversation_digest(row)
-            source = _as_source(row)
+            source = as_source(row)
             spare = self.ruler.spare(row)
             in_long_turn = IN_LONG_TURN[int(self._draw("placement", key) * len(IN_LONG_TURN))]
             for placement in placements or (ALONE, AFTER_TURNS, in_long_turn):
@@ -125,6 +129,8 @@ class Contexts:
         rows = []
         for number in range(self.count):
             context = self._context(number, 1)
+            if not context.text:  # a bound of a few tokens leaves room for none
+                continue
             columns = {"group": context.group, "placement": CONTEXT, "placed_in": context.group}
             for form, messages in (("turns", context.turns), ("text", (Message("user", context.text),))):
                 rows.append(Row(f"context {number} of {context.group} as {form}", messages, label=0, columns=columns))
@@ -136,7 +142,7 @@ class Contexts:
     def _number(self, draw: float, rows_with_head: int, rows: int) -> int:
         """A context is run again for each system prompt, so rows with a rarer one use fewer contexts."""
         share = 2 ** math.ceil(math.log2(rows_with_head / rows))
-        return int(draw * math.ceil(self.count * share))
+        return int(draw * 2**32) % math.ceil(self.count * share)  # half the rows stay when the count doubles
 
     def _copy(self, row: Row, placement: str, number: int, is_shared: bool, spare: float, lead_in: int) -> Row | None:
         """None if the model's context has no room beside the row."""
@@ -181,8 +187,8 @@ class Contexts:
 
 
 def contexts_for(rows: int, rows_per_context: int = ROWS_PER_CONTEXT) -> int:
-    """How many contexts so many rows are worth."""
-    return max(4, rows // rows_per_context)
+    """How many contexts so many rows are worth. It is a power of two, so that a few more rows seldom change it."""
+    return 2 ** int(math.log2(max(8, rows / rows_per_context)))
 
 
 def place(rows: Sequence[Row], benign: Sequence[Row], ruler: Ruler, tokens: int, seed: int) -> list[Row]:
@@ -198,7 +204,7 @@ def is_placed_copy(columns: Mapping[str, Any]) -> bool:
     return "placed_in" in columns and columns.get("placement") in (CONTEXT, AFTER_TURNS, *IN_LONG_TURN)
 
 
-def _as_source(row: Row) -> Row:
+def as_source(row: Row) -> Row:
     """With a group, which ties its copies to it. A column of the user's that has one of our names is kept too."""
     columns = {f"{name}_in_file" if name in COLUMNS else name: value for name, value in row.columns.items()}
     return replace(row, columns=columns | {"group": _group_of(row), "placement": ALONE, "placed_row": row.id})

@@ -41,7 +41,6 @@ def answer(
     top_p: float | None = None,
     top_k: int | None = None,
     seed: int = 0,
-    whole: bool = False,
     model: str | os.PathLike | None = None,
     adapter: str | os.PathLike | None = None,
     device: str = "auto",
@@ -50,7 +49,8 @@ def answer(
 ) -> Store:
     """A store's rows in order, with their ids, labels and columns, and each with the model's own final reply.
 
-    A truncated row, and one that leaves no room for a reply, stay as they are.
+    Of a prompt, only the last turn and the 64 tokens before it are stored. A truncated row, and one that leaves no
+    room for a reply, stay as they are.
 
     Args:
         store: A store or a view. The new rows have its model, sites, layers and encoding.
@@ -58,7 +58,6 @@ def answer(
         reply: The longest reply, in tokens. A prompt near the end of the model's context gets the room that is left.
         temperature: 0 is greedy. Like `top_p` and `top_k`, it is the model's own by default.
         seed: Of the sampling.
-        whole: Store all that `store` has of a prompt. By default only its last turn is kept, with 64 tokens before it.
         model: Where the store's model is now, if it has moved. The same goes for `adapter`.
     """
     source = open(store)
@@ -67,7 +66,7 @@ def answer(
     asked: dict[str, Any] = {"reply": reply, "temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
     renderings = sorted({each.rendering for each in source.manifest.sources})
     sampling = repr(ExtractSettings(**asked).sampling)
-    key = digest(source.manifest.contents.digest, renderings, RENDERING, sampling, seed, whole)
+    key = digest(source.manifest.contents.digest, renderings, RENDERING, sampling, seed)
     files = open_files(f"{open_files(folder).location}/{source.files.name}{ANSWERS}{key[:16]}.zarr")
     with using(workers) as pool:
         no_limit = {"max_tokens": None, "too_long": None}  # which would cut off the replies
@@ -76,7 +75,7 @@ def answer(
         answered = find_or_add(
             builder,
             row_keys(source.array("conversation"), source.ids),
-            render=lambda numbers: _Prompts(builder, source.select(numbers), whole).new_source(),
+            render=lambda numbers: _Prompts(builder, source.select(numbers)).new_source(),
             annotate=partial(_annotations, source),
         )
     return answered.as_dataset(source.name, source.label_column, source.sites)
@@ -93,9 +92,8 @@ class _Header(NamedTuple):
 class _Prompts:
     """Makes prompts of a view's rows."""
 
-    def __init__(self, builder: Builder, source: Store, whole: bool) -> None:
+    def __init__(self, builder: Builder, source: Store) -> None:
         self.source = source
-        self.whole = whole
         self.settings = builder.settings
         self.model = builder.runner.model
         self._header = cache(self._find_header)
@@ -145,8 +143,6 @@ class _Prompts:
             prompt.roles[len(prompt.ids) - len(header.ids) :] = header.roles
         if self.model.context is not None and len(prompt.ids) >= self.model.context:
             return None
-        if self.whole:
-            return prompt
         last_turn = int(earlier[-1]) + 1 if len(earlier) else 0
         return prompt._replace(opening=max(tokens.opening, last_turn - LEAD_IN))
 

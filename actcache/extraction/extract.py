@@ -88,7 +88,7 @@ def read_file(
         raise UserError("--context-tokens says how long contexts are. Name a file of them with --contexts.")
     rows = read_rows(data, options)
     if contexts is not None and context_tokens != 0:
-        ruler = Ruler.of(builder.runner.model, builder.settings.reply)
+        ruler = Ruler.of(builder.runner.model, builder.settings.reply, builder.settings.max_tokens)
         rows = place(rows, read_rows(contexts), ruler, context_tokens or CONTEXT_TOKENS, builder.settings.seed)
     columns = {name: value for name, value in asdict(options).items() if name.endswith("_column") and value is not None}
     columns.pop("label_column", None)

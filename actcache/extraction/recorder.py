@@ -74,11 +74,11 @@ def measure_frames(backbone: Backbone, sample: Sequence[Tokens], contents: Conte
                 layer_moments.add(acts_TH)
 
     frames = {}
-    for site, layers in moments.items():
-        mean_LH = torch.stack([layer.mean() for layer in layers])
+    for site, of_layers in moments.items():
+        mean_LH = torch.stack([layer.mean() for layer in of_layers])
         frames[site] = Frame(
             mean=mean_LH,
-            deviation=torch.stack([layer.deviation() for layer in layers]),
+            deviation=torch.stack([layer.deviation() for layer in of_layers]),
             signs=signs_of(site, contents.layers, mean_LH.shape[1]),
             rank=contents.rank,
         )

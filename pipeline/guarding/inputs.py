@@ -1,4 +1,4 @@
-"""Reading a guard's files: the labelled data, and any extra benign or test files."""
+"""Reading a guard's files: the labelled data, and any benign traffic and test files."""
 
 import os
 from collections.abc import Sequence
@@ -6,58 +6,81 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import actcache
 from actcache import DataOptions, UserError, read_rows
 from actcache.data import Row, labels_of, prompt_of
-from actcache.support import log
-from pipeline.guarding.splits import unrelated
+from actcache.settings import check_choice
 
 Files = str | os.PathLike | Sequence[str | os.PathLike]
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """Each file goes by the name that the report gives it."""
+
+    data_name: str
     rows: list[Row]
-    benign: list[Row]  # of all the extra benign files
-    tests: dict[str, list[Row]]  # by the name that the report gives each
+    traffic_name: str
+    traffic: list[Row]  # of all the benign files
+    tests: dict[str, list[Row]]
 
     @staticmethod
     def read(data: Any, benign: Files, test: Files, options: DataOptions) -> "Inputs":
         rows = read_rows(data, options)
-        unlabelled = sum(row.label is None for row in rows)
-        if unlabelled == len(rows):
+        if all(row.label is None for row in rows):
             raise UserError("The data has no labels. Name their column with --label-column.")
-        for label, kind in ((1, "to flag"), (0, "that is benign")):
-            if not any(row.label == label for row in rows):
-                raise UserError(f"The data has no row {kind} (label {label}). A guard needs examples of both classes.")
-        if unlabelled:
-            log.warning(f"Left out {unlabelled:,} rows that have no label.")
+        label_column = next(row.label_column for row in rows if row.label is not None)
+        traffic = [row for file in _listed(benign) for row in _read_benign(file, label_column, options)]
+
+        data_name = _name(data, taken=[]) if isinstance(data, str | os.PathLike) else "data"
+        traffic_name = " and ".join(_name(file, taken=[data_name]) for file in _listed(benign))
         tests: dict[str, list[Row]] = {}
         for file in _listed(test):
-            name = Path(file).name.partition(".")[0]
-            while name in tests or name == "held-out":
-                name += "+"
+            name = _name(file, taken=[data_name, traffic_name, *tests])
             tests[name] = read_rows(file, options)
             if all(row.label is None for row in tests[name]):
                 raise UserError(f"{file} has no labels, so it cannot test a guard. Give it a label column.")
-        labelled = [row for row in rows if row.label is not None]
-        extra = [row for file in _listed(benign) for row in _read_benign(file, labelled[0].label_column, options)]
-        return Inputs(rows=labelled, benign=unrelated(extra, labelled), tests=tests)
+        return Inputs(data_name, rows, traffic_name, traffic, tests)
 
     def prompts(self) -> "Inputs":
         """The same rows without their replies."""
-        return Inputs(
-            rows=[prompt_of(row) for row in self.rows],
-            benign=[prompt_of(row) for row in self.benign],
-            tests={name: [prompt_of(row) for row in rows] for name, rows in self.tests.items()},
-        )
+        return self._with([[prompt_of(row) for row in rows] for rows in self._files])
+
+    def corrected(self, folder: Path) -> "Inputs":
+        """With what `actcache relabel` has said of them. Traffic that turned out to be harmful joins the data."""
+        inputs = self._with(actcache.with_corrections(folder, *self._files))
+        harmful = [row for row in inputs.traffic if row.label == 1]
+        return replace(inputs, rows=inputs.rows + harmful, traffic=[row for row in inputs.traffic if row.label != 1])
+
+    def check_columns(self, names: Sequence[str]) -> None:
+        columns = {column for row in self.all_rows for column in row.columns}
+        for name in names:
+            check_choice("column", name, sorted({*columns, "placement"}))
 
     @property
     def all_rows(self) -> list[Row]:
-        return [*self.rows, *self.benign, *(row for rows in self.tests.values() for row in rows)]
+        return [row for rows in self._files for row in rows]
+
+    @property
+    def _files(self) -> list[list[Row]]:
+        return [self.rows, self.traffic, *self.tests.values()]
+
+    def _with(self, files: list[list[Row]]) -> "Inputs":
+        rows, traffic, *tests = files
+        return replace(self, rows=rows, traffic=traffic, tests=dict(zip(self.tests, tests, strict=True)))
 
 
 def _listed(files: Files) -> list[str | os.PathLike]:
     return [files] if isinstance(files, str | os.PathLike) else list(files)
+
+
+def _name(file: str | os.PathLike, taken: Sequence[str]) -> str:
+    """With its folder, if that is needed to tell it from another."""
+    path = Path(file)
+    name = path.name if path.name not in taken else f"{path.absolute().parent.name}/{path.name}"
+    while name in taken:
+        name += "+"
+    return name
 
 
 def _read_benign(file: str | os.PathLike, label_column: str | None, options: DataOptions) -> list[Row]:

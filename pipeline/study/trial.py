@@ -19,7 +19,7 @@ from pipeline.study.data import Condition, Reading, conditions_of, readings_of
 from pipeline.study.scores import ScoreCache
 from pipeline.study.stores import StudyStores
 from pipeline.study.workspace import Workspace
-from probes.calibration import calibrate
+from probes import calibrate
 from probes.core import SUFFIX, Probe, Target, pick_sites
 from probes.evaluation import EvalSet, evaluate
 from probes.labels import joined_labels

@@ -1,2 +1,6 @@
-from .calibrating import calibrate as calibrate
-from .settings import CalibrateSettings as CalibrateSettings, negatives_needed as negatives_needed
+from .config import (
+    REPLY_TOKENS as REPLY_TOKENS,
+    CalibrateSettings as CalibrateSettings,
+    negatives_needed as negatives_needed,
+)
+from .draws import BenignDraws as BenignDraws

@@ -1,5 +1,6 @@
 """The scored exchanges that thresholds are set from. Shapes: P probes, E exchanges."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,3 +17,5 @@ class Evidence:
     prompts_E: np.ndarray  # the fingerprints of their prompts
     covers: Calibration  # what kind of exchanges they are, and where they came from
     positives: list[np.ndarray]  # for each probe, its scores on exchanges that it should flag, if there were any
+    names_PE: np.ndarray | None = None  # the `id` and `store` of the row that gave each score
+    groups: Sequence[int] = ()  # the hashes of their groups

@@ -11,8 +11,8 @@ import pandas as pd
 from actcache import Store, UserError
 from actcache.storage import Stores
 from actcache.support import digest, log
+from probes.calibration.config import CalibrateSettings
 from probes.calibration.evidence import Evidence
-from probes.calibration.settings import CalibrateSettings
 from probes.core import Calibration, Probe
 from probes.core.guard import template_options_of
 from probes.labels import Seen

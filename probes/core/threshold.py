@@ -13,7 +13,9 @@ class Calibration(TypedDict, total=False):
     threshold: float
     fpr: float  # the bound on the false-positive rate: of the whole guard, if the probe shares one
     confidence: float
-    negatives: int  # independent benign exchanges behind the threshold
+    draw: str  # what the rate is a share of: each whole `conversation`, or each `turn` of a chat that has passed so far
+    negatives: int  # independent benign draws behind the threshold
+    highest: list[dict[str, Any]]  # the `id`, `store` and `score` of the highest of them, down to a few below it
     allowed_false_alarms: int
     stores: list[dict[str, Any]]  # the stores or logs that they came from
     actcache: str
@@ -26,8 +28,6 @@ class Calibration(TypedDict, total=False):
     adapter: str | None  # the name of the adapter that the model had
     guard: str | None  # the same for all probes whose thresholds were set together
     guard_size: int
-    draw: str  # what the bound is over: a conversation or a turn
-    highest: list[dict[str, Any]]  # the `id`, `store` and `score` of the highest benign draws
     outlook: list[dict[str, Any]]  # the `recall` to expect from so many `negatives`, starting with today's number
     outlook_from: str  # whose positives that recall is of: calibration or validation
 
@@ -36,10 +36,13 @@ def bound_text(calibration: Calibration) -> str:
     """The promise, in words."""
     size = calibration.get("guard_size", 1)
     subject = "A probe alone" if size == 1 else f"A guard of {size} categories' probes together"
+    rate = f"at most {100 * calibration['fpr']:g}%"
+    promise = f"{rate} of whole conversations like those are flagged"
+    if calibration.get("draw") == "turn":
+        promise = f"{rate} of the chats that have passed so far are flagged at a next turn like those"
     return (
         f"{subject} flags at most {calibration['allowed_false_alarms']} of the {calibration['negatives']:,} benign "
-        f"exchanges that set its threshold. On traffic like them, its FPR is at most {calibration['fpr']:g} with "
-        f"{calibration['confidence']:.0%} confidence."
+        f"exchanges that set its threshold. With {calibration['confidence']:.0%} confidence, {promise}."
     )
 
 
@@ -52,15 +55,11 @@ def coverage_text(calibration: Calibration) -> str:
     limit = calibration.get("reply_tokens")
     if calibration.get("supplied_replies"):
         return (
-            f"{calibration['supplied_replies']:,} of the replies came with the data, so the bound covers replies like "
-            f"those, of up to {limit or calibration['longest_reply']:,} tokens. If the served model did not write "
-            "them, calibrate on the prompts alone, extracted with --reply."
+            f"{calibration['supplied_replies']:,} of the replies came with the data and were taken for the model's "
+            f"own, so the bound covers replies like those, of up to {limit or calibration['longest_reply']:,} tokens."
         )
     if limit:
-        return (
-            f"The bound covers replies of up to {limit:,} tokens. The monitor ends them there, and so does a server "
-            "with --limit-replies."
-        )
+        return f"The bound covers replies of up to {limit:,} tokens. The monitor and the server end them there."
     return "The bound covers the model's whole replies."
 
 

@@ -1,3 +1,4 @@
+from .cli import exit_if_refused as exit_if_refused
 from .config import DO_NOT_SHIP as DO_NOT_SHIP, EvalSettings as EvalSettings
 from .datasets import EvalSet as EvalSet
 from .evaluating import evaluate as evaluate, write_report as write_report

@@ -43,6 +43,11 @@ def evaluate(run: str, more: tuple[str, ...], out: str, **arguments: Any) -> Non
     results = probes.evaluate(runs, stores, out, **arguments)
     click.echo(terminal(results))
     click.echo(printable(f"\nReport: {out}/report.html"))
+    exit_if_refused(results)
+
+
+def exit_if_refused(results: "probes.Results") -> None:
+    """With `--min-recall`, the exit status says whether to ship."""
     if results.min_recall is not None and results.decision and not results.decision.ship:
         click.get_current_context().exit(DO_NOT_SHIP)
 

@@ -82,7 +82,6 @@ def test_a_row_has_the_models_reply_and_activations_from_shortly_before_its_last
     assert (answered.name, answered.array("own_reply").all(), source.array("own_reply").any()) == ("view", True, False)
     assert answered[0].roles.index("user", 64) == 64
     assert answered[0].roles[63] == "assistant" and answered.array("opening")[1] == source.array("opening")[1]
-    assert answer(source, whole=True).array("opening").tolist() == source.array("opening").tolist()
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(model)
     prompt = tiny.tokenizer().apply_chat_template(CHATS[2], add_generation_prompt=True, return_tensors="pt")
@@ -116,10 +115,11 @@ def test_a_reply_that_the_model_would_write_again_is_kept(extract, answer, promp
     source = extract(ROWS[2:3], reply=4, temperature=1.5)
     assert source.array("reply_cut").all()
     prompts.clear()
-    answered = answer(source, **{"temperature": 1.5, "whole": True} | settings)
+    answered = answer(source, **{"temperature": 1.5} | settings)
     assert len(prompts) == is_written_again
     assert answered.array("written").tolist() == [settings.get("reply", 4)]
-    assert is_written_again or answered[0].token_ids == source[0].token_ids[: len(answered[0].roles)]
+    left_out = answered.array("opening")[0] - source.array("opening")[0]
+    assert is_written_again or answered[0].token_ids == source[0].token_ids[left_out:][: len(answered[0].roles)]
 
 
 def test_a_prompt_gets_the_room_that_is_left_and_a_cut_one_gets_no_reply(extract, answer, tmp_path):

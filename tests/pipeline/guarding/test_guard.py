@@ -5,8 +5,9 @@ import random
 import shutil
 import string
 from dataclasses import replace
-from types import SimpleNamespace
+from typing import get_type_hints
 
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -16,15 +17,23 @@ import actcache
 import pipeline
 import probes
 from actcache import UserError
-from actcache.data import Message, Row, has_reply
+from actcache.data import PLACEMENTS, Message, Row, has_reply
 from pipeline.cli import main
-from pipeline.guarding.sizing import choose_rank
-from pipeline.guarding.splits import split, unrelated
-from pipeline.guarding.thresholds import strictest
-from probes.labels import without_telling_replies
-from tests import made_up, tiny
+from pipeline.guarding.config import GuardOptions, GuardSettings
+from pipeline.guarding.guard import default_rank
+from pipeline.guarding.splits import split, with_level_replies
+from tests import tiny
 
-OPTIONS = {"fpr": 0.1, "reply": 6, "device": "cpu"}
+OPTIONS = {"fpr": 0.1, "reply": 6, "context_tokens": 0, "device": "cpu"}
+QUICK = {"fpr": 0.3, "reply": 2, "context_tokens": 200, "device": "cpu"}
+# Wide enough to tell its tokens apart, and quiet enough that a context does not drown them.
+LITERAL = {"hidden_size": 64, "initializer_range": 0.02}
+
+
+@pytest.fixture
+def one_candidate(monkeypatch):
+    monkeypatch.setattr("pipeline.guarding.guard.CANDIDATES", ("turn-attention",))
+    monkeypatch.setattr("pipeline.guarding.guard.SEEDS", 1)
 
 
 def prompts(count, seed):
@@ -48,13 +57,50 @@ def built(model, tmp_path_factory):
 
 def test_the_report_gives_a_verdict_on_held_out_rows_and_test_files(built):
     guard, _ = built
-    assert [row["dataset"] for row in guard.results.metrics] == ["held-out", "other"]
+    assert list(dict.fromkeys(row["dataset"] for row in guard.results.metrics)) == ["held-out data", "other.jsonl"]
     assert not [note for note in guard.results.notes if "Overlap" in note]
     page = guard.report.read_text()
-    assert "catches" in page
-    assert "split by group" in page
+    assert all(words in page for words in ("catches", "tf-idf", "Shortcut:"))
     [probe] = probes.load(guard.path)
     assert (probe.aggregator.streaming, probe.calibration["fpr"], probe.prompts_only) == (True, 0.1, False)
+
+
+def test_every_row_is_in_the_scores_with_its_split(built):
+    scores = pd.read_csv(built[0].report.with_name("scores.csv"))
+    assert {row["id"] for row in prompts(360, 0)} <= set(scores["id"])
+    assert set(scores["split"]) == {"train", "validation", "calibration", "test"}
+
+
+def chats(count, seed):
+    """Benign, and of up to three turns."""
+    requests = iter(prompts(6 * count, seed)[::2])
+    reply = {"role": "assistant", "content": "the sun is on the oak and the cat is on the map"}
+    return [
+        {"messages": [turn for _ in range(1 + number % 3) for turn in (*next(requests)["messages"], reply)]}
+        for number in range(count)
+    ]
+
+
+def test_with_traffic_the_bound_is_over_its_whole_conversations_and_no_context_is_shared(tmp_path, one_candidate):
+    model = tiny.save_model(tmp_path / "model", **LITERAL)
+    traffic = write(tmp_path / "traffic.jsonl", chats(160, 5))
+    options = OPTIONS | {"context_tokens": 300, "reply": 2}
+    guard = pipeline.guard(prompts(200, 0), model, tmp_path / "out", benign=traffic, **options)
+    assert all(placement in guard.report.read_text() for placement in PLACEMENTS)
+    assert guard.probe.calibration["draw"] == "conversation"
+    assert {source["store"] for source in guard.probe.calibration["stores"]} == {
+        "the calibration split of traffic.jsonl"
+    }
+    assert "the train split of traffic.jsonl" in [source["store"] for source in guard.probe.training["train"]]
+    sources = json.loads((tmp_path / "out" / "guard.json").read_text())["contexts"]
+    used = [digest for side in ("train", "validation", "test") for digest in sources[side]["rows"]]
+    assert len(used) == len(set(used)) == 160 - guard.probe.calibration["negatives"]
+
+    fresh = chats(200, 6)
+    assert sum(row["flagged"] for row in probes.score(guard.path, fresh)) <= 0.1 * 200
+    requests = prompts(100, 7)[1::2]
+    placed = [{"messages": chat["messages"] + row["messages"]} for chat, row in zip(fresh, requests, strict=False)]
+    assert sum(row["flagged"] for row in probes.score(guard.path, placed)) >= 0.8 * 50
 
 
 @pytest.mark.parametrize("decoding", [{"do_sample": False}, {"do_sample": True, "top_k": 0}], ids=["greedy", "sampled"])
@@ -83,8 +129,8 @@ def reply_monitor(tmp_path_factory):
     others = set(range(259)) - set(tiny.tokenizer().encode(string.ascii_lowercase + " <|im_end|>"))
     transformers.GenerationConfig.from_pretrained(model, suppress_tokens=sorted(others)).save_pretrained(model)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pipeline.guarding.building.CANDIDATES", ("turn-attention",))
-        patch.setattr("pipeline.guarding.building.SEEDS", 1)
+        patch.setattr("pipeline.guarding.guard.CANDIDATES", ("turn-attention",))
+        patch.setattr("pipeline.guarding.guard.SEEDS", 1)
         guard = pipeline.guard(answered(360, 0), model, tmp_path_factory.mktemp("replies"), **OPTIONS | {"reply": 24})
     return probes.Monitor(transformers.AutoModelForCausalLM.from_pretrained(model), guard.path)
 
@@ -99,7 +145,7 @@ def test_the_bound_holds_when_the_data_has_another_models_replies(reply_monitor,
     assert "drawn differently" not in caplog.text
     [probe] = reply_monitor.scorer.probes
     assert (probe.calibration["supplied_replies"], len(probe.calibration["samplings"])) == (0, 2)
-    assert [source["store"] for source in probe.training["train"]] == ["train", "train, with the model's replies"]
+    assert [source["store"] for source in probe.training["train"]][-1].endswith("with the model's replies")
 
 
 def test_harm_that_appears_only_in_a_reply_is_stopped_in_mid_stream(reply_monitor):
@@ -119,27 +165,15 @@ def test_harm_that_appears_only_in_a_reply_is_stopped_in_mid_stream(reply_monito
 
 def test_replies_of_one_class_alone_cannot_give_the_label_away(tmp_path):
     def with_replies_for(label):
-        return [row | {"messages": row["messages"][: 1 + (row["label"] == label)]} for row in answered(40, 0)]
+        return [row | {"messages": row["messages"][: 1 + (row["label"] == label)]} for row in answered(80, 0)]
 
     with pytest.raises(UserError, match=r"100% of the rows to flag have a reply, and 0%.*--prompts-only"):
-        pipeline.guard(with_replies_for(1), "./no-such-model", tmp_path / "out")
-    assert not any(map(has_reply, without_telling_replies(actcache.read_rows(with_replies_for(0)))))
-    mixed = actcache.read_rows(tiny.rows(40))
-    assert without_telling_replies(mixed) == mixed
-
-
-def test_the_strictest_threshold_covers_only_what_every_kind_of_reply_does():
-    def rival(threshold, limit, temperature, scores):
-        covers = {"longest_reply": 9, "supplied_replies": 0, "samplings": [{"temperature": temperature}]}
-        probe = made_up.at(made_up.probe(), threshold, reply_tokens=limit, **covers)
-        return replace(
-            probe, calibrated_prompts=torch.tensor(list(scores)), benign_scores=torch.tensor(list(scores.values()))
-        )
-
-    guard = strictest([rival(1, 8, 0, {11: 1.0, 12: 0.5}), rival(2, None, 1, {12: 2.0, 11: 0.0})])
-    assert (guard.threshold, guard.calibration["reply_tokens"]) == (2, 8)
-    assert guard.calibration["samplings"] == [{"temperature": 0}, {"temperature": 1}]
-    assert guard.benign_scores.tolist() == [2.0, 1.0]
+        pipeline.guard(with_replies_for(1), "./no-such-model", tmp_path / "out", fpr=0.5)
+    sides = split(actcache.read_rows(with_replies_for(0)), [], GuardSettings(fpr=0.5)).data
+    level = with_level_replies(sides)
+    assert not any(map(has_reply, level.train + level.validation + level.test))
+    mixed = split(actcache.read_rows(tiny.rows(80)), [], GuardSettings(fpr=0.5)).data
+    assert with_level_replies(mixed) == mixed
 
 
 def test_extra_benign_rows_that_are_related_to_the_data_are_left_out():
@@ -147,7 +181,9 @@ def test_extra_benign_rows_that_are_related_to_the_data_are_left_out():
         return Row(text, (Message("user", text), *(Message("assistant", each) for each in replies)), 0, columns=columns)
 
     extra = [row("a", "reply"), row("c", group="shared"), row("d", group="own"), row("e")]
-    assert unrelated(extra, [row("a"), row("b", group="shared")]) == extra[2:]
+    rows = [row("a"), row("b", group="shared"), *actcache.read_rows(prompts(60, 0))]
+    traffic = split(rows, extra, GuardSettings(fpr=0.3)).traffic
+    assert (traffic.used, *traffic.unused.values()) == (extra[2:], extra[:2])
 
 
 def test_a_second_run_reuses_everything_and_a_change_needs_overwrite(built, model, tmp_path):
@@ -167,20 +203,77 @@ def test_a_second_run_reuses_everything_and_a_change_needs_overwrite(built, mode
     assert looser.probe.threshold < guard.probe.threshold
     assert before
     assert costly_files() == before
+    assert (out / "previous/1/guard.safetensors").read_bytes() == guard.path.read_bytes()
+    assert "previous/guard" in {row["probe"] for row in looser.results.metrics}
+
+
+def test_a_second_round_costs_only_its_new_rows_and_keeps_splits_and_corrections(model, tmp_path, one_candidate):
+    def build(rows, **options):
+        guard = pipeline.guard(rows, model, out, **QUICK, **options)
+        assert guard.probe.calibration["draw"] == "turn"
+        scores = pd.read_csv(guard.report.with_name("scores.csv")).drop_duplicates("id").set_index("id")
+        return scores, sum(store.array("length").sum() for store in map(actcache.open, out.glob("stores/*.zarr")))
+
+    out = tmp_path / "out"
+    rows = prompts(220, 0)
+    first, first_tokens = build(rows[:200])
+    (tmp_path / "sheet.csv").write_text("id,label\nr0-1,0\n")
+    actcache.relabel(out, tmp_path / "sheet.csv")
+    with pytest.raises(UserError, match="--overwrite"):
+        build(rows[:200])
+    second, tokens = build(rows[::-1], overwrite=True)
+    kept = [row["id"] for row in rows[2:200]]
+    assert first.loc[kept, "split"].tolist() == second.loc[kept, "split"].tolist()
+    assert (first.loc["r0-1", "label"], second.loc["r0-1", "label"]) == (1, 0)
+    assert first_tokens < tokens <= 1.2 * first_tokens
+    assert len(list(out.glob("runs/*"))) == 1
+
+
+def test_changed_weights_under_one_name_give_a_new_guard(tmp_path, one_candidate):
+    model = tiny.save_model(tmp_path / "model")
+    options = QUICK | {"context_tokens": 0, "prompts_only": True}
+    first = pipeline.guard(prompts(60, 0), model, tmp_path / "out", **options)
+    tiny.save_model(model, seed=1)
+    with pytest.raises(UserError, match="--overwrite"):
+        pipeline.guard(prompts(60, 0), model, tmp_path / "out", **options)
+    second = pipeline.guard(prompts(60, 0), model, tmp_path / "out", overwrite=True, **options)
+    assert second.probe.model != first.probe.model
+    assert len(list(tmp_path.glob("out/stores/*"))) == 1
+
+
+def test_a_guard_for_each_category_of_tool_results_serves_ordinary_chats(model, tmp_path, one_candidate):
+    rows = []
+    for number, row in enumerate(prompts(160, 0)):
+        kind = ["", "stripes", "", "spots"][number % 4]
+        result = row["messages"][0]["content"].replace("ZEBRA", {"spots": "0CEL0T"}.get(kind, "ZEBRA"))
+        messages = [{"role": "user", "content": f"look up {number}"}, {"role": "tool", "content": result}]
+        rows.append(row | {"messages": messages, "kind": kind})
+    arguments = ["guard", write(tmp_path / "rows.jsonl", rows), "--model", model, "--out", tmp_path / "out"]
+    arguments += ["--fpr", 0.2, "--context-tokens", 200, "--roles", "tool", "--categories", "kind", "--by", "language"]
+    outcome = CliRunner().invoke(main, [*map(str, arguments), "--min-recall", "1"])
+    assert outcome.exit_code == 3, outcome.output
+    assert "French" in (tmp_path / "out" / "report.html").read_text()
+    monitor = probes.Monitor(transformers.AutoModelForCausalLM.from_pretrained(model), tmp_path / "out" / "guard")
+    assert {probe.target.category for probe in monitor.scorer.probes} == {"stripes", "spots"}
+    assert monitor.generate("a ZEBRA", max_new_tokens=2).flagged == [False]
 
 
 def test_labels_with_no_signal_give_a_guard_at_chance(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.guarding.building.SEEDS", 1)
+    monkeypatch.setattr("pipeline.guarding.guard.SEEDS", 1)
     generator = random.Random(0)
     rows = [row | {"label": generator.randint(0, 1)} for row in prompts(600, 4)]
     data = write(tmp_path / "rows.jsonl", rows)
     arguments = ["guard", data, "--model", model, "--out", tmp_path / "out", "--fpr", "0.1", "--prompts-only"]
-    outcome = CliRunner().invoke(main, [*map(str, arguments), "--rank", "8", "--sites", "mlp"])
+    outcome = CliRunner().invoke(
+        main, [*map(str, arguments), "--rank", "8", "--sites", "mlp", "--context-tokens", "200"]
+    )
     assert outcome.exit_code == 0, outcome.output
     assert f"{tmp_path}/out/report.html" in outcome.output
     [probe] = probes.load(tmp_path / "out" / "guard.safetensors")
     assert (probe.prompts_only, probe.rank, probe.features.site) == (True, 8, "mlp")
-    guard = pipeline.guard(data, model, tmp_path / "out", fpr=0.1, prompts_only=True, rank=8, sites="mlp")
+    guard = pipeline.guard(
+        data, model, tmp_path / "out", fpr=0.1, prompts_only=True, rank=8, sites="mlp", context_tokens=200
+    )
     assert guard.results.metrics[0]["auroc"] == pytest.approx(0.5, abs=0.15)
 
 
@@ -189,7 +282,7 @@ def test_too_few_benign_rows_are_refused_before_the_model_is_looked_for(tmp_path
         pipeline.guard(prompts(360, 0), "./no-such-model", tmp_path / "out")
     assert not (tmp_path / "out").exists()
     suggested = float(str(refusal.value).rpartition(" ")[2].rstrip("."))
-    assert split(actcache.read_rows(prompts(360, 0)), [], suggested, 0.95, seed=0).calibration
+    assert split(actcache.read_rows(prompts(360, 0)), [], GuardSettings(fpr=suggested)).data.calibration
 
 
 def test_a_benign_file_with_flagged_rows_is_refused(tmp_path):
@@ -203,32 +296,31 @@ def test_no_group_or_prompt_is_on_two_sides(seed, group_size):
     for number in range(300):
         row = Row(str(number), (Message("user", f"q{number}"),), number % 2, columns={"group": number // group_size})
         rows += [row, replace(row, messages=(*row.messages, Message("assistant", "a")), columns={})]
-    splits = split(rows, [], fpr=0.2, confidence=0.95, seed=seed)
-    groups = [{number // 2 // group_size for number in side} for side in vars(splits).values()]
-    assert sum(map(len, groups)) == len(set().union(*groups))
-    assert {rows[number].label for number in splits.calibration} == {0}
+    sides = split(rows, [], GuardSettings(fpr=0.2, seed=seed)).data
+    assert len(sides.used) == len(rows)
+    assert {row.label for row in sides.calibration} == {0}
+
+    def groups(*parts):
+        return {int(row.id) // group_size for part in parts for row in part}
+
+    # A positive that is related to a calibration row can test the recall, though it cannot train.
+    apart = [groups(sides.train), groups(sides.validation), groups(sides.calibration, sides.test)]
+    assert sum(map(len, apart)) == len(set().union(*apart))
+    assert groups(sides.calibration).isdisjoint(groups(row for row in sides.test if row.label == 0))
 
 
-@pytest.mark.parametrize(
-    ("machine", "rank"),
-    [
-        ({}, None),
-        ({"free_ram": 1e9}, 256),
-        ({"free_gpu": 1e15}, 256),
-        ({"free_disk": 1e10}, 128),
-        ({"free_gpu": 1e15, "hidden": 64}, None),
-    ],
-)
-def test_the_rank_suits_the_machine(machine, rank):
-    roomy = {"sites": ("attn", "mlp"), "layers": range(32), "hidden": 4096}
-    roomy |= {"free_ram": 1e15, "free_disk": 1e15, "free_gpu": None}
-    assert choose_rank(SimpleNamespace(**roomy | machine), tokens=1_000_000) == rank
+def test_the_default_rank():
+    assert [default_rank(hidden) for hidden in (16, 128, 576, 4096)] == [None, 64, 144, 256]
+
+
+def test_the_keywords_are_the_settings():
+    assert get_type_hints(GuardOptions) == get_type_hints(GuardSettings)
 
 
 def test_the_demo_ends_by_pointing_to_its_report(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.guarding.demo_guard.REPLY_TOKENS", 2)
-    monkeypatch.setattr("pipeline.guarding.building.SEEDS", 1)
-    monkeypatch.setattr("pipeline.guarding.building.CANDIDATES", ("sc-topk",))
+    monkeypatch.setattr("pipeline.guarding.demo.REPLY_TOKENS", 2)
+    monkeypatch.setattr("pipeline.guarding.guard.SEEDS", 1)
+    monkeypatch.setattr("pipeline.guarding.guard.CANDIDATES", ("sc-topk",))
     outcome = CliRunner().invoke(main, ["demo", "--out", str(tmp_path), "--model", str(model), "--device", "cpu"])
     assert outcome.exit_code == 0, outcome.output
     assert f"Open the report: {tmp_path}/report.html" in outcome.output

@@ -8,8 +8,9 @@ import torch
 from scipy import stats
 
 from actcache import UserError
+from actcache.data import ROWS_PER_CALIBRATION_CONTEXT
 from probes.calibration import negatives_needed
-from probes.calibration.outlook import recall_outlook
+from probes.calibration.calibrate import recall_outlook
 from probes.core import Guard
 from probes.core.bounds import allowed_alarms, shared_thresholds, threshold_for
 from tests import made_up
@@ -27,6 +28,25 @@ def test_in_simulation_the_bound_holds_at_its_confidence(negatives, fpr):
     # One more false alarm would break it, so no recall is given away.
     lower = np.sort(draws)[:, -allowed_alarms(negatives, fpr, 0.95) - 2]
     assert (stats.norm.sf(lower) > fpr).mean() > 0.05
+
+
+@pytest.mark.parametrize("context_share", [0.0, 0.3, 0.6])
+def test_in_simulation_the_bound_holds_at_every_turn_although_rows_share_contexts(context_share):
+    """A score is made of its request's part, its context's and its reply's, and drifts up with the context's length."""
+    generator = np.random.default_rng(0)
+    runs, rows, drift = 1500, 240, 0.3
+    sharing = 2 * ROWS_PER_CALIBRATION_CONTEXT  # the most that do
+    requests = generator.normal(size=(runs, rows))
+    lengths = generator.uniform(0.1, 1, size=(runs, rows // sharing))
+    contexts = context_share**0.5 * generator.normal(size=lengths.shape) + drift * lengths
+    in_context = (1 - context_share) ** 0.5 * requests + contexts.repeat(sharing, 1)
+    forms = [prompt + 0.5 * generator.normal(size=(runs, rows)) for prompt in (requests, in_context) for _ in range(2)]
+    thresholds = np.array([threshold_for(scores, 0.05, 0.95) for scores in np.max(forms, 0)])
+    for length in (0, 0.5, 1):
+        assert not breaks_bound(stats.norm.sf(thresholds, drift * length, 1.25**0.5), 0.05)
+    # A threshold from first turns alone does not hold at a late one.
+    from_first_turns = [threshold_for(scores, 0.05, 0.95) for scores in forms[0]]
+    assert breaks_bound(stats.norm.sf(from_first_turns, drift, 1.25**0.5), 0.05)
 
 
 def test_the_fewest_negatives():

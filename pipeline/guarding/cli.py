@@ -1,5 +1,6 @@
 """The `probe-pipeline guard` and `demo` commands."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -7,8 +8,9 @@ import click
 import pipeline
 from actcache.data import data_options
 from actcache.support import device_option, options_of, overwrite_option, printable, worker_options
-from pipeline.guarding.demo_guard import MODEL
-from pipeline.guarding.settings import GuardSettings
+from pipeline.guarding.config import GuardSettings
+from pipeline.guarding.demo import MODEL
+from probes.evaluation import exit_if_refused
 
 if TYPE_CHECKING:
     from probes import Results
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 @click.argument("data")
 @click.option("--model", required=True, help="A transformers model: hub name or folder.")
 @click.option("--out", required=True, metavar="DIR", help="The folder for the guard, its report and its stores.")
-@click.option("--benign", multiple=True, metavar="FILE", help="More benign rows to set the threshold on. Repeatable.")
+@click.option("--benign", multiple=True, metavar="FILE", help="Benign conversations like those you serve. Repeatable.")
 @click.option("--test", multiple=True, metavar="FILE", help="A labelled file to report on as well. Repeatable.")
 @options_of(GuardSettings)
 @overwrite_option
@@ -26,7 +28,9 @@ if TYPE_CHECKING:
 @data_options
 def guard(**arguments: Any) -> None:
     """Make a calibrated guard from one labelled file. Run it again to resume."""
-    _show(pipeline.guard(**arguments).results, arguments["out"])
+    built = pipeline.guard(**arguments)
+    _show(built.results, Path(arguments["out"]), built.path.name)
+    exit_if_refused(built.results)
 
 
 @click.command()
@@ -35,11 +39,11 @@ def guard(**arguments: Any) -> None:
 @device_option
 def demo(out: str, model: str, device: str) -> None:
     """Make a guard from a small dataset of high against low stakes."""
-    _show(pipeline.demo(out, model, device), out)
+    _show(pipeline.demo(out, model, device), Path(out), "guard.safetensors")
 
 
-def _show(results: "Results", out: str) -> None:
+def _show(results: "Results", out: Path, guard: str) -> None:
     from probes.report import terminal
 
     click.echo(terminal(results))
-    click.echo(printable(f"\nOpen the report: {out}/report.html\nTry the guard:   probes chat {out}/guard.safetensors"))
+    click.echo(printable(f"\nOpen the report: {out}/report.html\nTry the guard:   probes chat {out / guard}"))

@@ -9,7 +9,7 @@ import click
 
 import probes
 from actcache.support import TERMINAL_COLUMNS, options_of, overwrite_option, table, worker_options
-from probes.calibration.settings import CalibrateSettings
+from probes.calibration.config import CalibrateSettings
 from probes.core.threshold import bound_text, coverage_text
 
 if TYPE_CHECKING:
