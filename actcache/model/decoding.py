@@ -114,7 +114,8 @@ class DecodingBatch:
         slots_R2[rows_S[len(own) :], 1] = np.arange(len(own), len(rows_S))
         self.slots_R2 = upload(slots_R2, device)
         has_span_R2 = upload([[True, span is not None] for span in shared], device).bool()
-        self.unused_R211 = as_mask(has_span_R2, torch.float32)[:, :, None, None]
+        self.unused_R2111 = as_mask(has_span_R2, torch.float32)[:, :, None, None, None]
+        self._shares = bool(readers)
 
         self._step = 0
         self._positions_R = torch.empty(0)
@@ -143,7 +144,9 @@ class DecodingBatch:
         if window not in self._masks:
             self._masks[window] = [shelf.mask(self._positions_R, window, query.dtype) for shelf in self.shelves]
 
-        results = []
+        sinks = options.get("s_aux")
+        merges = self._shares or sinks is not None
+        outputs, totals = [], []
         for shelf, mask in zip(self.shelves, self._masks[window], strict=True):
             keys_BHTD, values_BHTD = shelf.layer(module, keys_RHD, values_RHD)
             readers_BQ = shelf.readers_BQ.to(device)
@@ -152,38 +155,34 @@ class DecodingBatch:
                 values_BHTD[:, :, shelf.width + self._step] = values_RHD[readers_BQ[:, 0]]
             offsets_BHQGT = mask.to(device) - levels_RHG[readers_BQ].transpose(1, 2).contiguous()[..., None]
             queries_BHQGD = queries_RHGD[readers_BQ].transpose(1, 2)
-            results.append(_attention(queries_BHQGD, keys_BHTD, values_BHTD, offsets_BHQGT, scale, cap))
+            logits = _logits(queries_BHQGD, keys_BHTD, offsets_BHQGT, scale, cap)
+            weights = logits.softmax(-1)
+            outputs.append(_by_slot(weights @ values_BHTD.flatten(0, 1), queries_BHQGD))
+            if merges:  # the log of the softmax's total, which torch's fused kernels do not give
+                total = logits.amax(-1, keepdim=True).float() - weights.amax(-1, keepdim=True).float().log()
+                totals.append(_by_slot(total, queries_BHQGD))
 
         slots_R2 = self.slots_R2.to(device)
-        outputs_R2HGD, totals_R2HG = (torch.cat(parts)[slots_R2] for parts in zip(*results, strict=True))
-        totals_R2HG += self.unused_R211.to(device)
-        if options.get("s_aux") is not None:  # gpt-oss's sinks take a share of the weight, and add nothing
-            sinks_RHG = options["s_aux"].float().view_as(levels_RHG[0]) - levels_RHG
-            totals_R2HG = torch.cat([totals_R2HG, sinks_RHG[:, None]], dim=1)
-        shares_R2HG = totals_R2HG.softmax(1)[:, :2]
-        outputs_RHGD = (outputs_R2HGD * shares_R2HG[..., None]).sum(1)
+        if not merges:
+            return torch.cat(outputs)[slots_R2[:, :1]].flatten(2, 3)
+        totals_R2HG1 = torch.cat(totals)[slots_R2] + self.unused_R2111.to(device)
+        if sinks is not None:  # gpt-oss's take a share of the weight, and add nothing
+            sinks_RHG = sinks.float().view_as(levels_RHG[0]) - levels_RHG
+            totals_R2HG1 = torch.cat([totals_R2HG1, sinks_RHG[:, None, :, :, None]], dim=1)
+        outputs_RHGD = (torch.cat(outputs)[slots_R2] * totals_R2HG1.softmax(1)[:, :2]).sum(1)
         return outputs_RHGD.to(query.dtype).flatten(1, 2)[:, None]
 
 
-def _attention(
-    queries_BHQGD: Tensor,
-    keys_BHTD: Tensor,
-    values_BHTD: Tensor,
-    offsets_BHQGT: Tensor,
-    scale: float,
-    cap: float | None,
-) -> tuple[Tensor, Tensor]:
-    """The outputs [S, H, G, D], and the log of each softmax's total [S, H, G], which torch's fused kernels hide."""
+def _logits(queries_BHQGD: Tensor, keys_BHTD: Tensor, offsets_BHQGT: Tensor, scale: float, cap: float | None) -> Tensor:
+    """[B x H, Q x G, T], in the memory of the offsets."""
     queries = queries_BHQGD.flatten(2, 3).flatten(0, 1)
     keys = keys_BHTD.flatten(0, 1).mT
-    logits = offsets_BHQGT.flatten(2, 3).flatten(0, 1)
+    offsets = offsets_BHQGT.flatten(2, 3).flatten(0, 1)
     if cap:
-        logits += (queries @ keys * (scale / cap)).tanh() * cap
-    else:
-        logits.baddbmm_(queries, keys, alpha=scale)
-    weights = logits.softmax(-1)
-    outputs = weights @ values_BHTD.flatten(0, 1)
-    totals = logits.amax(-1).float() - weights.amax(-1).float().log()
+        return offsets.add_((queries @ keys * (scale / cap)).tanh() * cap)
+    return offsets.baddbmm_(queries, keys, alpha=scale)
 
-    shape = queries_BHQGD.shape[:-1]
-    return outputs.view(*shape, -1).transpose(1, 2).flatten(0, 1), totals.view(shape).transpose(1, 2).flatten(0, 1)
+
+def _by_slot(results: Tensor, queries_BHQGD: Tensor) -> Tensor:
+    """From [B x H, Q x G, any] to [S, H, G, any]."""
+    return results.view(*queries_BHQGD.shape[:-1], -1).transpose(1, 2).flatten(0, 1)
