@@ -52,6 +52,11 @@ def attending(model: Any, attend: Attend) -> Iterator[None]:
         config._attn_implementation = own
 
 
+def at_positions(positions_RT: Tensor) -> dict[str, Tensor]:
+    """A model's inputs. Without a mask, it would wait for the device to look for packed rows among the positions."""
+    return {"position_ids": positions_RT, "attention_mask": torch.ones_like(positions_RT)}
+
+
 def as_mask(is_seen: Tensor, dtype: torch.dtype) -> Tensor:
     """What is added to attention logits. It is finite, so that a query which sees nothing gives no NaN."""
     mask = torch.zeros_like(is_seen, dtype=dtype)
@@ -74,9 +79,9 @@ def rounded_up(count: int, step: int) -> int:
     return math.ceil(count / step) * step
 
 
-def upload(values: Any, device: torch.device) -> Tensor:
-    """Integers as a tensor on the device. Pinned memory lets the copy wait for the device while the host goes on."""
-    tensor = torch.from_numpy(np.array(values, np.int64))
+def upload(values: Any, device: torch.device, dtype: type = np.int64) -> Tensor:
+    """Numbers as a tensor on the device. Pinned memory lets the copy wait for the device while the host goes on."""
+    tensor = torch.from_numpy(np.array(values, dtype))
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

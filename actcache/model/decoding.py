@@ -18,6 +18,7 @@ from actcache.model.attention import (
     KEY_STEP,
     KeysAndValues,
     as_mask,
+    at_positions,
     attending,
     own_logits,
     rounded_up,
@@ -126,7 +127,7 @@ class DecodingBatch:
         ids_R, self._positions_R = upload([ids, positions], self.model.device)
         self._masks = {}
         with attending(self.model, self._attend):
-            output = self.model(input_ids=ids_R[:, None], position_ids=self._positions_R[:, None], use_cache=False)
+            output = self.model(input_ids=ids_R[:, None], **at_positions(self._positions_R[:, None]), use_cache=False)
         self._step += 1
         for span, position in zip(self.own, positions, strict=True):
             span.stop = position + 1

@@ -19,6 +19,7 @@ from actcache.model.attention import (
     KEY_STEP,
     KeysAndValues,
     as_mask,
+    at_positions,
     attending,
     own_logits,
     rounded_up,
@@ -155,10 +156,8 @@ class Packer:
             return self._attend(blocks, module, *arguments)
 
         self.held = NO_IDS  # if the pass fails, the layers disagree on what they hold
-        # Without a mask, transformers would wait for the device to look for packed rows among the positions.
-        inputs = {"position_ids": positions_1N, "attention_mask": torch.ones_like(ids_1N)}
         with attending(self.model, attend):
-            run_layers(self.model, ids_1N, sites, layers, receive, **inputs)
+            run_layers(self.model, ids_1N, sites, layers, receive, **at_positions(positions_1N))
         self.held = rows[-1].ids
 
     def _grouped(self, segments: list[_Segment]) -> Iterator[list[_Segment]]:

@@ -166,7 +166,7 @@ class _Sampler:
         for warper in self._warpers:
             logits_RV = warper(None, logits_RV)
         bounds_RV = logits_RV.softmax(-1).cumsum(-1)
-        draws_R1 = torch.tensor([[float(draft.draws[len(draft.reply)])] for draft in drafts], device=logits_RV.device)
+        draws_R1 = upload([[draft.draws[len(draft.reply)]] for draft in drafts], logits_RV.device, np.float32)
         chosen_R1 = torch.searchsorted(bounds_RV, (1 - draws_R1) * bounds_RV[:, -1:])
         return (chosen_R1 if ids_RV is None else ids_RV.gather(1, chosen_R1))[:, 0]
 

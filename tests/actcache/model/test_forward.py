@@ -6,11 +6,19 @@ import torch
 from hypothesis import given, strategies as st
 
 import actcache
-from actcache.model import Backbone, Forward, LanguageModel, attention_kernels, packing, running_order
+from actcache.model import Backbone, Forward, LanguageModel, Sampling, attention_kernels, packing, running_order
 from actcache.model.prefixes import families, shared_lengths
 from actcache.settings import SITES, ModelSpec
 from tests import tiny
-from tests.actcache.model.plain import RELATED, assert_runs_as_alone, exchange, keeping_all, on_cpu, plainly_loaded
+from tests.actcache.model.plain import (
+    RELATED,
+    assert_runs_as_alone,
+    exchange,
+    keeping_all,
+    on_cpu,
+    plainly_loaded,
+    written,
+)
 
 
 def backbone_of(folder):
@@ -174,3 +182,39 @@ def test_long_rows_in_bfloat16_are_as_near_the_exact_values_as_the_models_own_at
 
     exact = values("float32", share=False)
     assert (values("bfloat16", share=True) - exact).norm() < 1.3 * (values("bfloat16", share=False) - exact).norm()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_that_ignores_our_positions_or_its_cache_fails_the_trial(dtype, model):
+    loaded = LanguageModel(ModelSpec(str(model), device="cpu", dtype=dtype)).model
+    assert Backbone(loaded).packs and Backbone(loaded).resumes
+    loaded.model.register_forward_pre_hook(
+        lambda _, __, inputs: ((), {"input_ids": inputs["input_ids"], "use_cache": False}), with_kwargs=True
+    )
+    assert not Backbone(loaded).packs and not Backbone(loaded).resumes
+
+
+@pytest.mark.cuda
+def test_cuda_gives_related_rows_their_own_values(model):
+    backbone = Backbone(LanguageModel(ModelSpec(str(model), device="cuda", dtype="float32")).model)
+    assert backbone.packs
+    assert_runs_as_alone(keeping_all(backbone), RELATED, plainly_loaded(model, "llama"))
+
+
+def test_the_host_does_not_wait_for_a_packed_pass_and_waits_once_for_a_step_of_replies(model, card):
+    loaded = LanguageModel(ModelSpec(str(model), device="cuda"))
+    backbone = Backbone(loaded.model)
+    forward = keeping_all(backbone)
+    assert backbone.packs
+    card.waits.clear()
+    list(forward.run(RELATED))
+    assert not card.waits
+
+    def waits(tokens):
+        card.waits.clear()
+        replies = written(loaded, [RELATED[4].ids, RELATED[5].ids], Sampling(tokens, temperature=1), 1, backbone)
+        assert list(map(len, replies)) == [tokens] * 2
+        return card.waits.copy()
+
+    extra = waits(5) - waits(2)
+    assert extra.total() == 3, extra
