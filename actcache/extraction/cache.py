@@ -99,13 +99,16 @@ class Cache:
         return view
 
     def find(self, rows: Data, name: str, **changes: Unpack[ExtractOptions]) -> Store | None:
-        """What `extract` would give, if the cache has all these rows with these labels. This writes nothing."""
+        """What `extract` would give, if it has nothing to extract, relabel or mend. This writes nothing."""
         file = DataFile(name, read_rows(rows))
         settings = self._changed(changes)
         builder, found = self._choose_store(settings, file_keys(file), Workers())
         if NOT_FOUND in found:
             return None
-        store = Store(Snapshot(builder.files, Manifest.require(builder.files).without_unfinished()))
+        manifest = Manifest.require(builder.files)
+        if manifest.finished and not builder.is_whole(manifest, units_to_write(builder.files, manifest)):
+            return None
+        store = Store(Snapshot(builder.files, manifest.without_unfinished()))
         if _changes(store, _annotations(file, store, found.tolist())):
             return None
         self._used.add(builder.files.name)

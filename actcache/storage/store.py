@@ -16,14 +16,12 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
-from actcache.data.row import Row
 from actcache.data.sheets import conversation_text
 from actcache.encodings import ENCODINGS, Frame, coordinates_of
 from actcache.errors import UserError
 from actcache.model.reference import Reference
 from actcache.settings import ROLES, Layers, Names, check_choice, pick, pick_layers
 from actcache.storage.chunks import PackedChunk
-from actcache.storage.data_file import DataFile
 from actcache.storage.labels import PLAIN_LABEL, UNLABELLED, Annotation, cell_text
 from actcache.storage.pooling import POOLS, pool_tokens
 from actcache.storage.snapshot import Snapshot
@@ -269,11 +267,6 @@ class Store:
     def span_categories(self) -> list[str]:
         marked = [row.marks for row in self._annotations() if row.marks is not None and row.label != 0]
         return sorted({run.category for marks in marked for run in marks.flagged if run.category is not None})
-
-    def has_labels_of(self, rows: Sequence[Row]) -> bool:
-        """Whether `extract` would find nothing new in these rows."""
-        file = DataFile("rows", rows)
-        return any(file.was_last_given(source) for source in self.manifest.sources)
 
     # Views
 

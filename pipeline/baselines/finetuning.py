@@ -17,10 +17,9 @@ from torch import Tensor
 from actcache import UserError
 from actcache.model import CPU_BATCH, GPU_BATCH, load_config, load_model, load_tokenizer, padded_ids, pick_dtype
 from actcache.settings import ModelSpec
-from actcache.support import cut_batches, import_extra, log, progress
+from actcache.support import cut_batches, import_extra, library_versions, log, progress
 from pipeline.baselines.config import Tuning
 from pipeline.baselines.tuned import Tuned
-from pipeline.versions import installed_versions
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def fine_tune(spec: ModelSpec, examples: Sequence[Example], tuning: Tuning, out:
         parameters=sum(weight.numel() for weight in weights),
         seconds=time.perf_counter() - start,
         losses=losses,
-        versions=installed_versions(),
+        versions=library_versions(),
     )
     tuned.save(out, [model, load_tokenizer(spec)] if full else [model])
 

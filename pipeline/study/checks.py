@@ -1,31 +1,60 @@
 """Mistakes that would otherwise show only after hours of extraction or training."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
+from typing import get_args
 
-from actcache import UserError
-from actcache.data import Row, conversation_digest, has_reply
-from actcache.settings import check_choice
+import numpy as np
+
+from actcache import Store, UserError
+from actcache.data import Row
+from actcache.settings import SITES, check_choice
 from actcache.support import import_extra
 from pipeline.study.config import Experiment
-from pipeline.study.stores import StudyStores
+from pipeline.study.data import Use
+from pipeline.study.trial import Trial
 from pipeline.study.workspace import Workspace
 from probes.calibration import negatives_needed
 from probes.core import pick_sites
+from probes.labels import Seen, independent_draws, joined_labels
 from probes.results import AVERAGE
 from probes.training import check_resources, variants_of
 
 
-def check_study(space: Workspace, stores: StudyStores) -> None:
-    """An experiment whose contrast data is not written yet gets only the checks that need no data."""
+def check_study(space: Workspace) -> None:
+    """A trial whose contrast data is not written yet gets only the checks that need no data."""
     check_resources(space.resources, space.workers)
     for name, experiment in space.study.experiments.items():
-        try:
+        with _naming(name):
             _check_settings(space, experiment)
-            if space.datasets.are_written(experiment.datasets):
-                _check_columns(space, experiment)
-                _check_calibration(space, stores, experiment)
-        except UserError as error:
-            raise UserError(f"In experiments.{name}: {error}") from None
+            for model in space.study.models_of(experiment):
+                trial = Trial(space, name=name, model=model)
+                if all(map(space.datasets.can_read, trial.readings)):
+                    _rows(trial, *get_args(Use))  # reading and placing them may refuse
+                    _check_columns(trial)
+                    _check_calibration_rows(trial)
+
+
+def check_calibration_stores(trial: Trial) -> None:
+    """Before training: the stores show which rows are benign for each target, and which the probes will see."""
+    for site in trial.sites if trial.experiment.calibrate else ():
+        planned = trial.planned_on(site)
+        plans = {id(each.plan): each.plan for each in planned}.values()
+        seen = Seen.of([store for plan in plans for store in plan.train + plan.val])
+        stores = trial.stores_for("calibrate", site)
+        targets = {each.spec.target for each in planned}
+        is_benign = np.all([joined_labels(stores, target) == 0 for target in targets], axis=0)
+        with _naming(trial.name):
+            _check_enough(trial.experiment, stores, is_benign & ~seen.among(stores))
+
+
+@contextmanager
+def _naming(experiment: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In experiments.{experiment}: {error}") from None
 
 
 def _check_settings(space: Workspace, experiment: Experiment) -> None:
@@ -34,6 +63,8 @@ def _check_settings(space: Workspace, experiment: Experiment) -> None:
     for name in (AVERAGE, *experiment.domains):
         if name in experiment.test and (len(experiment.test) > 1 or name in experiment.domains):
             raise UserError(f"'{name}' would stand for both a test set and an average. Rename one.")
+    if space.study.contexts and not space.study.context_datasets and not experiment.flags_own_label:
+        raise UserError("A row labelled 0 may be a positive here, so name a benign dataset under [contexts].")
     if experiment.ciphers or experiment.classifier:
         for model in space.study.models_of(experiment):
             if space.study.models[model].adapter:
@@ -42,12 +73,12 @@ def _check_settings(space: Workspace, experiment: Experiment) -> None:
         import_extra("peft", "peft")
 
 
-def _check_columns(space: Workspace, experiment: Experiment) -> None:
-    fit = experiment.fit
+def _check_columns(trial: Trial) -> None:
+    fit = trial.experiment.fit
     for column in filter(None, [fit.label_column, fit.hold_out]):
-        check_choice("column of the training data", column, _columns(_rows(space, experiment.train)))
-    for column in experiment.by:
-        check_choice("column of the test data", column, _columns(_rows(space, experiment.test)))
+        check_choice("column of the training data", column, _columns(_rows(trial, "train")))
+    for column in trial.experiment.by:
+        check_choice("column of the test data", column, _columns(_rows(trial, "test")))
 
 
 def _columns(rows: Sequence[Row]) -> list[str]:
@@ -59,53 +90,41 @@ def _columns(rows: Sequence[Row]) -> list[str]:
     return sorted(names)
 
 
-def _rows(space: Workspace, datasets: Sequence[str]) -> list[Row]:
-    return [row for name in datasets for row in space.datasets.rows(name)]
+def _rows(trial: Trial, *uses: Use) -> list[Row]:
+    readings = [reading for use in uses for reading in trial.readings_for(use)]
+    return [row for reading in readings for row in trial.space.datasets.rows_as_read(reading)]
 
 
-def _check_calibration(space: Workspace, stores: StudyStores, experiment: Experiment) -> None:
-    """What `probes.calibrate` would refuse, as far as the rows alone show it."""
+def _check_calibration_rows(trial: Trial) -> None:
+    """What `probes.calibrate` would refuse. A row counts here if only the stores can tell that it does not."""
+    experiment = trial.experiment
     if not experiment.calibrate:
         return
+    fit = experiment.fit
+    rows = _rows(trial, "calibrate")
+    if not experiment.flags_own_label or fit.categories:
+        _check_enough(experiment, rows, np.ones(len(rows), bool))
+        return
+
+    counts = np.array([row.label == 0 for row in rows])
+    if not (fit.where or fit.limit or experiment.subsets):
+        counts &= ~Seen.of([row for row in _rows(trial, "train", "val") if row.label is not None]).among(rows)
+    _check_enough(experiment, rows, counts)
+    benign = list(compress(rows, counts))
+    if trial.space.study.extract.limit.too_long != "refuse" and trial.space.plan(trial.model, benign, SITES).truncated:
+        raise UserError(
+            f"Some benign rows of calibrate would be truncated for {trial.model}, and a threshold set on them would "
+            "not hold for whole exchanges. Raise extract.max_tokens, or leave those rows out."
+        )
+
+
+def _check_enough(experiment: Experiment, data: Sequence[Row] | Sequence[Store], counts: np.ndarray) -> None:
     settings = experiment.calibration
-    benign = _fresh_benign_rows(space, experiment)
     needed = negatives_needed(settings.fpr, settings.confidence)
-    independent = len({str(row.columns.get("group") or conversation_digest(row)) for row in benign})
+    independent = independent_draws(data, counts)
     if independent < needed:
         raise UserError(
             f"Bounding the FPR by {settings.fpr:g} needs at least {needed} distinct benign rows that are not in train "
-            f"or val, and calibrate has {independent}. The rows of a group count as one. Add more, or raise fpr."
+            f"or val, and calibrate has {independent}. Rows that share a group or a prompt count as one. "
+            "Add more, or raise fpr."
         )
-    if not _labels_are_the_rows_own(experiment):
-        return
-    without_reply = [row for row in benign if not has_reply(row)]
-    if without_reply and not (settings.prompts_only or space.study.extract.reply):
-        raise UserError(
-            f"{len(without_reply)} benign rows of calibrate have no reply, so their threshold would not hold once "
-            "replies are scored. Set reply = 128 under [extract] to have the model write them, or prompts_only = true "
-            "in the experiment for a guard that judges prompts alone."
-        )
-    if space.study.extract.limit.too_long != "refuse":
-        for model in space.study.models_of(experiment):
-            if stores.plan(model, benign).truncated:
-                raise UserError(
-                    f"Some benign rows of calibrate would be truncated for {model}, and a threshold set on them would "
-                    "not hold for whole exchanges. Raise extract.max_tokens, or leave those rows out."
-                )
-
-
-def _labels_are_the_rows_own(experiment: Experiment) -> bool:
-    return not (experiment.fit.label_column or experiment.fit.positive or experiment.fit.categories)
-
-
-def _fresh_benign_rows(space: Workspace, experiment: Experiment) -> list[Row]:
-    """All that could count. Where only the stores can tell whether a row does, it is included."""
-    rows = _rows(space, experiment.calibrate)
-    if _labels_are_the_rows_own(experiment):
-        rows = [row for row in rows if row.label == 0]
-    fresh = {conversation_digest(row): row for row in rows}
-    if not (experiment.fit.where or experiment.fit.limit or experiment.subsets):
-        for row in _rows(space, [*experiment.train, *experiment.val]):
-            if row.label is not None:
-                fresh.pop(conversation_digest(row), None)
-    return list(fresh.values())

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field
 
 from actcache import UserError
-from actcache.data import DataOptions
+from actcache.data import CONTEXT_TOKENS, DataOptions
 from actcache.extraction import ExtractSettings
 from actcache.settings import SITES, ModelSpec, Names, check_choice, check_positive
 from pipeline.baselines.config import Ciphers, Classifier
@@ -21,7 +21,8 @@ from probes.training import FitSettings
 
 # An experiment has the settings of `probes fit` and `probes calibrate` among its own keys.
 FIT_KEYS = field_names(FitSettings)
-CALIBRATION_KEYS = [key for key in field_names(CalibrateSettings) if key not in [*FIT_KEYS, "device"]]
+SET_BY_THE_STUDY = ("cache", "seed", "model", "trust_remote_code", "device")
+CALIBRATION_KEYS = [key for key in field_names(CalibrateSettings) if key not in [*FIT_KEYS, *SET_BY_THE_STUDY]]
 # The settings of `actcache extract` that come from a model, an experiment or the run, and so not from [extract].
 SET_ELSEWHERE = ("revision", "adapter", "trust_remote_code", "sites", "device", "append", "drop_unfinished", "verify")
 
@@ -116,6 +117,10 @@ class Experiment(TomlTable):
         return list(dict.fromkeys([*self.train, *self.val, *self.calibrate, *self.scored, *teaching]))
 
     @property
+    def flags_own_label(self) -> bool:
+        return not (self.fit.label_column or self.fit.positive)
+
+    @property
     def judges_prompts_only(self) -> bool:
         """`prompts_only` belongs to a threshold, so it holds only where one is set."""
         return bool(self.calibrate) and self.calibration.prompts_only
@@ -174,10 +179,21 @@ class Dataset(TomlTable):
         return self.model_dump(exclude={"read"}) | {"read": asdict(self.read)}
 
 
+class Placing(TomlTable):
+    """The `[contexts]` table, which has every row placed in benign conversations too."""
+
+    dataset: str | None = None  # if not given, each dataset's own benign rows
+    tokens: int = CONTEXT_TOKENS
+
+    def check(self) -> None:
+        check_positive(tokens=self.tokens)
+
+
 class Study(TomlTable):
     models: dict[str, Model]
     datasets: dict[str, Dataset]
     extract: Annotated[ExtractSettings, table_for(ExtractSettings, without=SET_ELSEWHERE)] = ExtractSettings()
+    contexts: Placing | None = None
     defaults: dict[str, Any] = Field(default_factory=dict)  # keys that every experiment starts from
     experiments: dict[str, Experiment]
 
@@ -199,10 +215,20 @@ class Study(TomlTable):
                 check_choice(f"model in experiments.{name}:", model, self.models)
             for dataset in experiment.datasets:
                 check_choice(f"dataset in experiments.{name}:", dataset, self.datasets)
+        for dataset in self.context_datasets:
+            check_choice("dataset in contexts:", dataset, self.datasets)
+
+    @property
+    def experiment_datasets(self) -> list[str]:
+        return [name for name in self.datasets if any(name in each.datasets for each in self.experiments.values())]
+
+    @property
+    def context_datasets(self) -> list[str]:
+        return [self.contexts.dataset] if self.contexts and self.contexts.dataset else []
 
     @property
     def used_datasets(self) -> list[str]:
-        return [name for name in self.datasets if any(name in each.datasets for each in self.experiments.values())]
+        return list(dict.fromkeys([*self.experiment_datasets, *self.context_datasets]))
 
     def spec(self, model: str, device: str = "auto") -> ModelSpec:
         return ModelSpec(**self.models[model].model_dump(), device=device, dtype=self.extract.dtype)

@@ -1,18 +1,39 @@
-"""The rows of a study's datasets, and the forms in which a model reads them: plain, or in a cipher."""
+"""The rows of a study's datasets, and the forms in which a model reads them: in a cipher, and in contexts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import compress
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from actcache.data import Row, conversation_digest, read_rows
+import probes.labels
+from actcache import UserError
+from actcache.data import (
+    AFTER_TURNS,
+    ALONE,
+    PLACEMENTS,
+    ROWS_PER_CALIBRATION_CONTEXT,
+    ROWS_PER_TEST_CONTEXT,
+    Contexts,
+    Row,
+    Ruler,
+    contexts_for,
+    place,
+    read_rows,
+)
 from actcache.support import digest
 from pipeline.baselines.config import Ciphers
 from pipeline.data.ciphers import CIPHERS, encipher
 from pipeline.data.contrast import Policy
 from pipeline.data.keywords import read_terms, stress_rows
 from pipeline.study.config import Contrast, Experiment, Study
+
+Use = Literal["train", "val", "calibrate", "test"]
+
+CONTEXT_SHARES = {"train": 4, "test": 2, "calibrate": 2, "val": 1}
 
 
 @dataclass(frozen=True)
@@ -34,9 +55,12 @@ PLAIN = Condition()
 
 @dataclass(frozen=True)
 class Reading:
+    """A dataset as one model reads it."""
+
     model: str
     dataset: str
     condition: Condition = PLAIN
+    placed_for: Use | None = None  # each use has its own contexts
 
     @property
     def name(self) -> str:
@@ -53,60 +77,84 @@ def conditions_of(experiment: Experiment) -> list[Condition]:
     return conditions
 
 
-def readings_of(experiment: Experiment, model: str) -> list[Reading]:
-    """All that the experiment needs stores of. Probes learn from plain text only."""
-    readings = [Reading(model, dataset) for dataset in (*experiment.train, *experiment.val, *experiment.calibrate)]
-    for condition in conditions_of(experiment):
-        readings += [Reading(model, dataset, condition) for dataset in experiment.scored]
-    return list(dict.fromkeys(readings))
-
-
 class Datasets:
-    """Contrast data is written into `folder`."""
+    """Reads each dataset once. Contrast data is written into `folder`, and `ruler_of` measures text for a model."""
 
-    def __init__(self, study: Study, folder: Path) -> None:
-        self._settings = study.datasets
+    def __init__(self, study: Study, folder: Path, ruler_of: Callable[[str], Ruler]) -> None:
+        self._study = study
         self._folder = folder
-        self._rows: dict[str, list[Row]] = {}
-        self._keys: dict[str, str] = {}
-
-    def rows(self, name: str) -> list[Row]:
-        if name not in self._rows:
-            self._rows[name] = _sample(self._read(name), self._settings[name].sample)
-        return self._rows[name]
-
-    def rows_as_read(self, reading: Reading) -> list[Row]:
-        rows = self.rows(reading.dataset)
-        cipher = reading.condition.cipher
-        return encipher(rows, CIPHERS[cipher]) if cipher else rows
-
-    def conversations_key(self, name: str) -> str:
-        """A digest of the ids and the conversations. Labels and columns do not change it."""
-        if name not in self._keys:
-            self._keys[name] = digest([[row.id, conversation_digest(row)] for row in self.rows(name)])
-        return self._keys[name]
-
-    def _read(self, name: str) -> list[Row]:
-        settings = self._settings[name]
-        if settings.keywords:
-            return stress_rows(read_terms(settings.keywords))
-        if settings.contrast:
-            return read_rows(self.contrast_file(settings.contrast), settings.read)
-        assert settings.data
-        return read_rows(settings.data, settings.read)
+        self._ruler_of = ruler_of
+        self.rows = cache(self._rows)
+        self.rows_as_read = cache(self._rows_as_read)
 
     def are_written(self, names: Sequence[str]) -> bool:
         """False while any of them is contrast data that has still to be written."""
-        contrasts = [self._settings[name].contrast for name in names]
+        contrasts = [self._study.datasets[name].contrast for name in names]
         return all(self.contrast_file(contrast).exists() for contrast in contrasts if contrast)
+
+    def can_read(self, reading: Reading) -> bool:
+        """The contexts of a dataset of their own depend on all the others."""
+        return self.are_written(self._study.used_datasets if self._study.context_datasets else [reading.dataset])
 
     def contrast_file(self, settings: Contrast) -> Path:
         policy = Policy.read(settings.policy)
         key = digest(policy.model_dump(), settings.writer, settings.endpoint, settings.limit)
         return self._folder / f"contrast-{key}.jsonl"
 
+    def _rows(self, name: str) -> list[Row]:
+        settings = self._study.datasets[name]
+        if settings.keywords:
+            rows = stress_rows(read_terms(settings.keywords))
+        else:
+            source = self.contrast_file(settings.contrast) if settings.contrast else settings.data
+            assert source
+            rows = read_rows(source, settings.read)
+        drawn = np.random.default_rng(0).permutation(len(rows))[: settings.sample]
+        return [rows[index] for index in sorted(drawn)]
 
-def _sample(rows: list[Row], size: int | None) -> list[Row]:
-    """The same rows in every run, in their own order."""
-    drawn = np.random.default_rng(0).permutation(len(rows))[:size]
-    return [rows[index] for index in sorted(drawn)]
+    def _rows_as_read(self, reading: Reading) -> list[Row]:
+        rows = self.rows(reading.dataset)
+        if reading.condition.cipher:
+            rows = encipher(rows, CIPHERS[reading.condition.cipher])
+        return self._placed(rows, reading) if reading.placed_for else rows
+
+    def _placed(self, rows: list[Row], reading: Reading) -> list[Row]:
+        assert self._study.contexts
+        benign = self._benign_for(reading)
+        ruler = self._ruler_of(reading.model)
+        tokens = self._study.contexts.tokens
+        seed = self._study.extract.seed
+        if reading.placed_for == "calibrate":
+            count = contexts_for(len(rows), ROWS_PER_CALIBRATION_CONTEXT)
+            return Contexts(benign, ruler, count, tokens, seed).place(rows, [ALONE, AFTER_TURNS], lead_in=0)
+        if reading.placed_for == "test":
+            count = contexts_for(len(rows), ROWS_PER_TEST_CONTEXT)
+            return Contexts(benign, ruler, count, tokens, seed).place(rows, PLACEMENTS)
+        return place(rows, benign, ruler, tokens, seed)
+
+    def _benign_for(self, reading: Reading) -> list[Row]:
+        """The conversations that the reading's contexts are made of."""
+        if self._study.context_datasets:
+            return self._contexts_by_use[str(reading.placed_for)]
+        benign = [row for row in self.rows(reading.dataset) if row.label == 0]
+        if not benign:
+            raise UserError(
+                f"The dataset {reading.dataset} has no row labelled 0 to make its contexts of. "
+                "Name a dataset of benign conversations under [contexts]."
+            )
+        return benign
+
+    @cached_property
+    def _contexts_by_use(self) -> dict[str, list[Row]]:
+        """A conversation that is related to an experiment's row would carry that row into the other uses."""
+        [name] = self._study.context_datasets
+        benign = [row for row in self.rows(name) if row.label != 1]
+        taken = probes.labels.Seen.of([row for other in self._study.experiment_datasets for row in self.rows(other)])
+        unrelated = list(compress(benign, ~taken.among(benign)))
+        by_use = probes.labels.split_rows(unrelated, CONTEXT_SHARES, self._study.extract.seed) if unrelated else {}
+        if not all(by_use.get(use) for use in CONTEXT_SHARES):
+            raise UserError(
+                f"The dataset {name} has {len(unrelated)} benign conversations that no experiment uses. That is too "
+                "few for training, validation, calibration and test to have their own contexts. Add more."
+            )
+        return by_use

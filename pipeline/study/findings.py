@@ -12,9 +12,8 @@ from typing import Any, Self
 
 from actcache.model import file_digest
 from actcache.storage import open_files
-from actcache.support import digest, markdown_text, parse, replace_file, seal, unseal
+from actcache.support import digest, library_versions, markdown_text, parse, replace_file, seal, unseal
 from pipeline.study.workspace import LOCK, Workspace
-from pipeline.versions import installed_versions
 from probes.report import METRIC_NAMES, Section, wrapped
 
 FINISHED = "finished.json"
@@ -57,7 +56,7 @@ def inputs_digest(space: Workspace) -> str:
     study = space.study
     return digest(
         repr(study),
-        installed_versions(),
+        library_versions(),
         [space.model_key(model) for model in study.models if study.experiments_of(model)],
         [_dataset_digest(space, name) for name in study.used_datasets],
     )

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from actcache.support import library_versions
 from pipeline.baselines.tuned import Tuned
-from pipeline.study.data import Reading, conditions_of
+from pipeline.study.data import conditions_of
 from pipeline.study.findings import Findings
 from pipeline.study.trial import Trial
-from pipeline.versions import installed_versions
 from probes.cascade import Cascade
 from probes.core import SUFFIX, OutputFolder, csv_bytes
 from probes.evaluation import write_report
@@ -82,7 +82,7 @@ def _settings_of(trial: Trial) -> dict[str, Any]:
     made_with: dict[str, Any] = {"stores": {}, "adapters": {}}
     for reading in trial.readings:
         for site in trial.sites:
-            store = trial.stores.open(reading, site)
+            store = space.store(reading, site)
             stores.setdefault(reading.name, {"digest": store.digest, **asdict(store.manifest.contents)})
             made_with["stores"][f"{reading.name} ({site})"] = store.manifest.versions
     for condition in conditions_of(trial.experiment):
@@ -93,10 +93,11 @@ def _settings_of(trial: Trial) -> dict[str, Any]:
     made_with["probes"] = {probe.name: probe.training["versions"] for probe in trial.probes}
     made_with["classifiers"] = {method: each.tuned.versions for method, each in trial.classifiers.items()}
     made_with["scores"] = trial.scores.versions_used
-    made_with["report"] = installed_versions()
+    made_with["report"] = library_versions()
     return {
         "experiment": trial.experiment.described(),
         "datasets": {name: space.study.datasets[name].described() for name in trial.experiment.datasets},
+        "contexts": space.study.contexts.model_dump() if space.study.contexts else None,
         "stores": stores,
         "versions": made_with,
     }
@@ -197,7 +198,7 @@ def _time_and_work(trial: Trial, detector: Detector) -> list[str]:
             f"{megaflops:.2f} MFLOP a token, in the model's own pass",
         ]
     [classifier] = [each for each in trial.classifiers.values() if each.detector.name == detector.name]
-    verdicts = [trial.verdicts[detector.name][Reading(trial.model, dataset)] for dataset in trial.experiment.test]
+    verdicts = [trial.verdicts[detector.name][trial.reading(dataset, "test")] for dataset in trial.experiment.test]
     seconds = sum(each.seconds for each in verdicts)
     exchanges = sum(len(each.scores) for each in verdicts)
     return [

@@ -17,11 +17,12 @@ if TYPE_CHECKING:
 
 def dry_run(study: Study | str | os.PathLike, out: str | os.PathLike, *, stores: str | None = None) -> list["Step"]:
     """The steps that `run` would take. It reads and checks the data, and writes nothing."""
-    from pipeline.study.steps import StudyRunner
+    from pipeline.study import checks, steps
 
     space = Workspace(_read(study), out, stores=stores, resources=FitResources(), workers=Workers())
     is_finished = saved_findings(space, inputs_digest(space)) is not None
-    return StudyRunner(space).preview(is_finished=is_finished)
+    checks.check_study(space)
+    return steps.preview(space, is_finished=is_finished)
 
 
 def run(
@@ -45,12 +46,12 @@ def run(
             log.info(f"{out} is already finished.")
             return findings
 
-        from pipeline.study.steps import StudyRunner  # only now, since it imports torch
+        from pipeline.study import checks, steps  # only now, since they import torch
 
-        runner = StudyRunner(space)
+        checks.check_study(space)
         with space.folder.lock():
             space.folder.note()
-            findings = runner.complete()
+            findings = steps.complete(space)
             save_findings(space, inputs, findings)
     return findings
 

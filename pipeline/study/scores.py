@@ -10,9 +10,8 @@ import safetensors
 import safetensors.numpy
 
 from actcache import Store
-from actcache.support import digest, replace_file
+from actcache.support import digest, library_versions, replace_file
 from pipeline.study.workspace import Workspace
-from pipeline.versions import installed_versions
 from probes.bank import Scores, score_store
 from probes.core import Probe
 
@@ -24,7 +23,7 @@ class ScoreCache:
 
     def __init__(self, space: Workspace) -> None:
         self._space = space
-        self._versions = installed_versions()
+        self._versions = library_versions()
         self.versions_used: list[dict[str, str]] = []  # those that made the scores which were read or written
 
     def read(self, key: str) -> Arrays | None:

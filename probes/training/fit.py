@@ -62,7 +62,7 @@ def fit(
     val = open_all(val) if val else []
     plan = plan_fit(stores, val, settings)
     if check_shortcuts:
-        _warn_of_shortcuts(plan)
+        warn_of_shortcuts(plan)
     request = digest([store.activations_digest for store in stores + val], repr(settings))
     run = RunFolder(out, plan, request, other_files=[] if settings.hold_out is None else [TRANSFER_FILE])
 
@@ -87,7 +87,7 @@ def fit(
     return [probe for probe in probes if probe.target.left_out is None]
 
 
-def _warn_of_shortcuts(plan: FitPlan) -> None:
+def warn_of_shortcuts(plan: FitPlan) -> None:
     """With categories, the rows of them all are compared with the rows of none."""
     stores = plan.train + plan.val
     targets = {spec.target for spec in plan.specs}

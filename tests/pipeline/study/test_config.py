@@ -42,6 +42,7 @@ def study(model, tmp_path):
         ("[experiments.a]\n[extract]\nrnak = 4", "In extract: Unknown key 'rnak'. Did you mean 'rank'"),
         ("[experiments.a]\n[extract]\nappend = true", "In extract: Unknown key 'append'"),
         ('[experiments.a]\n[datasets.b]\ndata = "b"\nread.lable = 0', "In datasets.b.read: .*Did you mean 'label'"),
+        ('[experiments.a]\n[contexts]\ndataset = "tset"', "dataset in contexts: 'tset'. Did you mean 'test'"),
         ("[experiments.a]\n[datasets.b]\nsample = 3", "In datasets.b: Give exactly one of"),
     ],
 )
@@ -61,7 +62,8 @@ def test_mistakes_name_their_key(study, text, message):
         ('domains = { test = "test" }', "both a test set and an average"),
         ('calibrate = "benign"', "needs at least 299 distinct benign rows .* has 12"),
         ('calibrate = "val"\nfpr = 0.3\nprompts_only = true', "needs at least 9 distinct benign rows .* has 0"),
-        ('calibrate = "benign"\nfpr = 0.3', r"8 benign rows .* no reply.*reply = 128.*prompts_only = true"),
+        ('test = "stress"\nlabel_column = "language"\n[contexts]', "name a benign dataset under"),
+        ('[contexts]\ndataset = "test"', "has 0 benign conversations that no experiment uses"),
         ('calibrate = "benign"\nfpr = 0.3\nprompts_only = true\n[extract]\nmax_tokens = 4', "would be truncated"),
     ],
 )

@@ -1,9 +1,11 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -12,8 +14,10 @@ from click.testing import CliRunner
 import actcache
 import pipeline
 import probes
+from actcache import UserError
 from actcache.extraction import recorder
 from pipeline.cli import main
+from pipeline.data.ciphers import CIPHERS, encipher
 from pipeline.study import report, scores, trial
 from probes.core import Probe
 from probes.report.text import markdown
@@ -86,6 +90,16 @@ def means(study, experiment="a", metric="auroc"):
     return {(row["variant"], row["dataset"]): float(row["mean"]) for row in rows}
 
 
+def view(study, dataset, sites="attn", **settings):
+    """What the study's cache holds of a dataset's file."""
+    cache = actcache.Cache(study.out / "stores", study.model, sites=sites, **settings)
+    return cache.find(study.path / f"{dataset}.jsonl", dataset)
+
+
+def chunks_of(store):
+    return sorted(store.glob("attn/codes/c.*"))
+
+
 def to_do(study):
     return [step.description for step in pipeline.dry_run(study.path / "study.toml", study.out) if not step.done]
 
@@ -109,7 +123,7 @@ def test_a_study_does_only_what_is_missing(study, run):
     assert run(first.replace("0.5", "0.7")) == (0, [], [2])
     assert run(first.replace("[2, 8]", "[2, 4, 8]")) == (0, [1], [2])
     assert run(first.replace("seeds = 2", 'sites = ["attn", "mlp"]')) == (1, [1], [1])
-    assert len(list(study.out.glob("stores/*"))) == 6
+    assert sorted(actcache.open(store).sites for store in study.out.glob("stores/*")) == [("attn",), ("mlp",)]
     study.write_rows("test", tiny.rows(10, seed=7))
     assert run(first) == (1, [], [2, 3])
     assert len({row["variant"] for row in study.table("b/results.csv")}) == 4
@@ -167,8 +181,7 @@ def test_scores_follow_the_weights_and_are_checked_when_read(study, run, begun):
     probe = Probe.read(path)
     path.write_bytes(replace(probe, weight=-probe.weight).dump())  # the same settings, trained to another end
     assert run("[experiments.a]") == (0, [], [1])
-    [store] = study.out.glob("stores/test-*")
-    expected = [row["score"] for row in probes.evaluate(path, store).scores]
+    expected = [row["score"] for row in probes.evaluate(path, view(study, "test")).scores]
 
     def reported():
         return [float(row["score"]) for row in study.table("a/tiny/scores.csv")]
@@ -186,7 +199,7 @@ def test_scores_follow_the_weights_and_are_checked_when_read(study, run, begun):
 
 
 def test_kept_results_carry_the_versions_that_made_them(study, run, begun, monkeypatch):
-    monkeypatch.setattr("pipeline.versions.version", lambda name: "99")
+    monkeypatch.setattr("actcache.support.extras.version", lambda name: "99")
     assert run("[experiments.a]") == (0, [], [])
     record = json.loads((study.out / "results/a/tiny/settings.json").read_text())
     versions = record["versions"]
@@ -207,10 +220,10 @@ def test_overlap_is_said_in_the_results_and_the_terminal(study, begun):
     (study.path / "terms.txt").write_text("zebra")
     text = "".join(f"[experiments.{name}]\n{keys}\n" for name, keys in experiments.items())
     findings = pipeline.run(study.write(text), study.out)
-    for name, side in {"tested": "training", "lent": "training", "calibrated": "calibration"}.items():
+    for name, side in {"tested": "training", "lent": "training", "calibrated": "calibrated the guard"}.items():
         for shown in (findings[name].text(), (study.out / "results" / name / "results.md").read_text()):
             [warning, _] = shown.split("Log-space AUROC", 1)
-            assert "Overlap" in warning and side in warning
+            assert "Overlap" in warning and side in " ".join(warning.split())
     assert "Overlap" not in findings["apart"].text()
 
 
@@ -219,9 +232,8 @@ def test_damage_is_mended(study, run, begun):
     [probe] = study.out.glob("probes/*")
     flip_a_bit(probe)
     assert run("[experiments.a]") == (0, [1], [])
-    [store] = study.out.glob("stores/test-*")
-    chunk = max((path for path in store.glob("attn/**/*") if path.is_file()), key=lambda path: path.stat().st_size)
-    for damage in (chunk.unlink, (store / "zarr.json").unlink):
+    [store] = study.out.glob("stores/*")
+    for damage in (chunks_of(store)[0].unlink, (store / "zarr.json").unlink):
         damage()
         run("[experiments.a]")
         assert actcache.verify(store) == []
@@ -230,9 +242,9 @@ def test_damage_is_mended(study, run, begun):
 
 def test_rot_in_a_large_store_is_mended_once_it_is_read(study, run, begun, monkeypatch):
     monkeypatch.setattr("actcache.storage.inspection.CHECK_ALL_BYTES", 0)
-    [store] = study.out.glob("stores/train-*")
-    chunk = max((path for path in store.glob("attn/**/*") if path.is_file()), key=lambda path: path.stat().st_size)
-    flip_a_bit(chunk, keep_time=True)
+    [store] = study.out.glob("stores/*")
+    for chunk in chunks_of(store):
+        flip_a_bit(chunk, keep_time=True)
     assert run("[experiments.a]\nseeds = 2") == (1, [1, 1], [1])
     assert actcache.verify(store) == []
 
@@ -247,7 +259,14 @@ def test_new_labels_and_columns_need_no_model(study, run, begun):
     rows = study.rows("train")
     study.write_rows("train", [row | {"label": None} for row in rows[:4]] + rows[4:])
     assert run("[experiments.a]") == (0, [1], [1])
-    assert len(list(study.out.glob("stores/*"))) == 3
+
+
+def test_a_grown_dataset_costs_only_its_new_rows(study, run, begun):
+    study.write_rows("test", tiny.rows(3, seed=9) + study.rows("test"))
+    run("[experiments.a]")
+    [store] = study.out.glob("stores/*")
+    assert len(actcache.open(store)) == 3 * 24 + 3
+    assert [row["id"] for row in study.table("a/tiny/scores.csv")] == [row["id"] for row in study.rows("test")]
 
 
 def test_datasets_that_differ_only_in_labels_train_apart(study, run, begun):
@@ -263,8 +282,7 @@ def test_datasets_that_differ_only_in_labels_train_apart(study, run, begun):
 def test_the_settings_of_extract_reach_the_stores(study, run):
     extract = "[extract]\nrank = 4\nreply = 3\ntemperature = 0\ntemplate_options = { enable_thinking = false }\n"
     run(extract + '[experiments.a]\ncalibrate = "benign"\nfpr = 0.3')
-    [location] = study.out.glob("stores/benign-*")
-    store = actcache.open(location)
+    store = view(study, "benign", rank=4, reply=3, temperature=0, template_options={"enable_thinking": False})
     assert (store.rank, store.template_options) == (4, {"enable_thinking": False})
     assert store.array("has_reply").all()
     [probe] = probes.load(study.out / "results/a/tiny/probes")
@@ -338,10 +356,12 @@ def test_a_cipher_study_has_one_average(study, run):
     assert table == {row["dataset"]: float(row["mean"]) for row in summary}
     for suffix in ("", "+swap", "+swap+adapter"):
         assert table[f"average{suffix}"] == pytest.approx((table[f"test{suffix}"] + table[f"benign{suffix}"]) / 2)
-    plain, enciphered, adapted = (
-        actcache.open(next(study.out.glob(f"stores/{name}-attn-*")))[1]
-        for name in ("test", "test+swap", "test+swap+adapter")
-    )
+    rows = encipher(actcache.read_rows(study.path / "test.jsonl"), CIPHERS["swap"])
+    cache = actcache.Cache(study.out / "stores", study.model, sites="attn")
+    [adapter] = study.out.glob("adapters/*")
+    plain = view(study, "test")[1]
+    enciphered = cache.find(rows, "test")[1]
+    adapted = cache.find(rows, "test", adapter=adapter)[1]
     assert "ZEBRA" in plain.text and "EZRBA" in enciphered.text and enciphered.text == adapted.text
     assert not np.allclose(enciphered.activations("attn"), adapted.activations("attn"))
 
@@ -365,3 +385,83 @@ def test_models_are_compared_on_contrast_data_that_is_written_once(study, run, m
     assert len(writer.prompts) == 6
     assert {row["model"] for row in study.table("a/results.csv")} == {"tiny", "other"}
     assert study.table("a/tiny/scores.csv") != study.table("a/other/scores.csv")
+
+
+def benign_chat(number, *turns, **columns):
+    roles = ["user", "assistant"] * len(turns)
+    messages = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)]
+    return {"id": f"chat-{number}", "label": 0, "messages": messages, **columns}
+
+
+CALIBRATED = '[experiments.a]\ncalibrate = "benign"\nfpr = 0.3\nprompts_only = true\n'  # which takes 9 draws
+
+
+@pytest.mark.parametrize("relation", ["prompt", "group"])
+def test_a_study_that_passes_its_check_has_enough_benign_rows_to_calibrate(study, relation):
+    """Each file has 12 distinct rows. Four of them share one prompt, or three share a group with training."""
+    rows = [benign_chat(number, f"question {number}", "yes") for number in range(9)]
+    if relation == "prompt":
+        rows += [benign_chat(9 + number, "question 0", f"answer {number}") for number in range(3)]
+    else:
+        rows += [benign_chat(9 + number, f"other {number}", "yes", group=f"g{number}") for number in range(3)]
+        study.write_rows("train", [row | {"group": f"g{number}"} for number, row in enumerate(study.rows("train"))])
+    study.write_rows("benign", rows[:8] + rows[9:])
+    with pytest.raises(UserError, match=r"needs at least 9 distinct benign rows .* has 8"):
+        pipeline.dry_run(study.write(CALIBRATED), study.out)
+
+    study.write_rows("benign", rows)
+    pipeline.run(study.write(CALIBRATED), study.out)
+    [probe] = probes.load(study.out / "results/a/tiny/probes")
+    assert probe.calibration["negatives"] == 9
+
+
+def test_a_shortage_that_only_the_stores_show_is_refused_before_training(study, begun):
+    rows = study.rows("benign")
+    study.write_rows("benign", [row | {"language": "French"} for row in rows[:20]] + rows[20:])
+    trained = set(study.out.glob("probes/*"))
+    with pytest.raises(UserError, match=r"In experiments\.a: .*needs at least 9 distinct benign rows .* has 2"):
+        pipeline.run(study.write(CALIBRATED + 'label_column = "language"\npositive = "French"'), study.out)
+    assert set(study.out.glob("probes/*")) == trained
+
+
+def test_a_threshold_is_set_on_the_models_own_replies(study, run, begun):
+    text = '[experiments.a]\ncalibrate = "benign"\nfpr = 0.3\nreply = 3\n'
+    run(text)
+    [probe] = probes.load(study.out / "results/a/tiny/probes")
+    assert probe.calibration["reply_tokens"] == 3
+    assert sorted(sampling["temperature"] > 0 for sampling in probe.calibration["samplings"]) == [False, True]
+    loads, _, _ = run(text + "seeds = 2")
+    assert loads == 0
+
+
+@pytest.mark.parametrize("dataset", ["chats", None])
+def test_rows_are_placed_in_contexts_that_no_other_use_shares(study, monkeypatch, dataset):
+    chats = [benign_chat(number, f"tell me of <{number}>", f"it is <{number}>") for number in range(40)]
+    for number, name in enumerate(["train", "val", "benign", "test"]):
+        marked = [
+            row | {"messages": [{"role": "user", "content": f"<{100 * number + 100 + index}> {row['label']}"}]}
+            for index, row in enumerate(study.rows(name))
+        ]
+        study.write_rows(name, marked)
+    study.write_rows("chats", chats + study.rows("train") + study.rows("test"))
+    extracted = spy(monkeypatch, actcache.Cache, "extract")
+    contexts = f'dataset = "{dataset}"' if dataset else ""
+    text = f'[datasets.chats]\ndata = "chats.jsonl"\n[contexts]\ntokens = 150\n{contexts}\n'
+    findings = pipeline.run(study.write(text + CALIBRATED), study.out)["a"]
+
+    marks = {name: set(re.findall(r"<(\d+)>", str([row.messages for row in rows]))) for _, rows, name in extracted}
+    assert len(marks) == 4
+    for first, second in combinations(marks.values(), 2):
+        assert not first & second
+    assert all(any(int(mark) < 100 for mark in each) == bool(dataset) for each in marks.values())
+    assert {row["value"] for row in study.table("a/tiny/breakdowns.csv")} == set(actcache.data.PLACEMENTS)
+    [probe] = probes.load(study.out / "results/a/tiny/probes")
+    assert probe.training["train"][0]["rows"] > 3 * 24
+    assert (probe.calibration["negatives"], probe.calibration["draw"]) == (12, "turn")
+    assert not [warning for warning in findings.warnings if "Overlap" in warning]
+
+
+def test_a_study_says_when_its_data_gives_the_label_away(study, run, caplog):
+    study.write_rows("train", [row | {"source": f"site {row['label']}"} for row in tiny.rows(80, longest=3)])
+    run("[experiments.a]")
+    assert any(message.startswith("Shortcut:") and "source" in message for message in caplog.messages)
