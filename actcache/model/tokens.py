@@ -73,5 +73,5 @@ class Tokens(NamedTuple):
 
 def prompt_length(roles: np.ndarray) -> int:
     """The prompt is an exchange's tokens up to the last that is not an assistant's."""
-    others = np.flatnonzero(roles != ASSISTANT)
+    others = np.flatnonzero(np.asarray(roles) != ASSISTANT)
     return int(others[-1]) + 1 if len(others) else 0

@@ -16,10 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from actcache import Store
+from actcache.model import prompt_length
 from actcache.settings import ROLES
 from actcache.storage import Chunk
 from probes.core.features import Features
-from probes.core.threshold import prompt_length
 
 LONGEST_READ_ONCE = 4096  # tokens; a pool has room for at least that, wherever the exchange starts
 EXCHANGES_IN_ORDER = 1024  # planned together in a pass that does not train

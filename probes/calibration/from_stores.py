@@ -7,12 +7,13 @@ from dataclasses import asdict
 import numpy as np
 
 from actcache import Store, UserError, Workers
+from actcache.model import prompt_length
 from actcache.support import log
 from probes.bank import Scores, check_store
 from probes.calibration.config import CalibrateSettings
 from probes.calibration.draws import BenignDraws
 from probes.calibration.evidence import Evidence
-from probes.core import Calibration, Probe, Target, prompt_length
+from probes.core import Calibration, Probe, Target
 from probes.core.bounds import allowed_alarms
 from probes.labels import Seen, joined, joined_labels, select_rows, target_to_judge, uncategorised
 from probes.labels.views import store_names

@@ -11,4 +11,4 @@ from .identity import check_behaviour as check_behaviour, with_reference as with
 from .outputs import OutputFolder as OutputFolder, csv_bytes as csv_bytes, local_path as local_path
 from .probe import SUFFIX as SUFFIX, Probe as Probe, Probes as Probes, load as load
 from .target import Target as Target
-from .threshold import Calibration as Calibration, prompt_length as prompt_length
+from .threshold import Calibration as Calibration

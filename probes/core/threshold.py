@@ -2,10 +2,6 @@
 
 from typing import Any, TypedDict
 
-import numpy as np
-
-from actcache.settings import ROLES
-
 
 class Calibration(TypedDict, total=False):
     """A plain dict. Only `threshold` is always there: format 1 lacks the keys from `prompts_only` on."""
@@ -61,9 +57,3 @@ def coverage_text(calibration: Calibration) -> str:
     if limit:
         return f"The bound covers replies of up to {limit:,} tokens. The monitor and the server end them there."
     return "The bound covers the model's whole replies."
-
-
-def prompt_length(roles: np.ndarray) -> int:
-    """The prompt is an exchange's tokens up to the last that is not an assistant's. `roles` are indices into ROLES."""
-    others = np.flatnonzero(np.asarray(roles) != ROLES.index("assistant"))
-    return int(others[-1]) + 1 if len(others) else 0

@@ -13,9 +13,10 @@ import pandas as pd
 
 import actcache
 from actcache import Store, UserError
+from actcache.model import prompt_length
 from probes.bank import score_tokens
 from probes.bank.scoring import Scores, check_store
-from probes.core import Probe, Target, prompt_length
+from probes.core import Probe, Target
 from probes.evaluation.config import EvalSettings
 from probes.labels import Seen, clusters_of, row_labels, target_to_judge, token_labels, uncategorised
 from probes.results.scored import Detector, Scored

@@ -16,9 +16,10 @@ from sklearn.preprocessing import MinMaxScaler, SplineTransformer
 
 from actcache import Store, UserError, Workers
 from actcache.data import Row
+from actcache.model import prompt_length
 from actcache.workers import using
 from probes.bank.scoring import Scores, check_store, score_store
-from probes.core import Probe, Probes, load, prompt_length
+from probes.core import Probe, Probes, load
 from probes.evaluation.config import EvalSettings
 from probes.evaluation.datasets import EvalSet, Examiner, tokens_read
 from probes.evaluation.evaluating import detectors_of, results_of

@@ -13,10 +13,10 @@ from scipy.sparse.csgraph import connected_components
 
 from actcache import Store
 from actcache.data import Row, prompt_of
+from actcache.model import prompt_length
 from actcache.settings import ROLES
 from actcache.storage import cell_text
 from actcache.support import digest
-from probes.core import prompt_length
 from probes.labels.views import RowsOrStores, joined_column, once_per_store
 
 ASSISTANT = ROLES.index("assistant")

@@ -16,7 +16,7 @@ from probes.report.tables import Lead, Listing, leaders, leads, pairs_with_chose
 from probes.results import Detector, Results
 from probes.results.metrics import true_positive_rates
 from probes.results.review import WHOLE_CHATS, GuardReview
-from probes.results.scored import NO_SITE, Sides
+from probes.results.scored import NO_SITE, ByClass
 
 BINS = 40
 STEPS = 400  # of a curve, at most
@@ -83,7 +83,7 @@ def _bin_edges(scores: np.ndarray, threshold: float | None) -> np.ndarray:
 
 @plot
 def _histograms(
-    axes: Axes, title: str, rows: Mapping[str, Sides], threshold: float | None, axis: str = "Score"
+    axes: Axes, title: str, rows: Mapping[str, ByClass], threshold: float | None, axis: str = "Score"
 ) -> None:
     edges = _bin_edges(np.concatenate([scores for sides in rows.values() for scores in sides]), threshold)
     legend = {}
@@ -114,11 +114,11 @@ def guard_histograms(review: GuardReview) -> Iterator[Picture]:
     for dataset, lines in review.rows.groupby("dataset", sort=False):
         for kind, members in lines.groupby(kinds):
             name = f"{dataset} ({kind})" if kind else dataset
-            rows[name] = Sides.of(members["score"].to_numpy(), members["label"].to_numpy())
+            rows[name] = ByClass.of(members["score"].to_numpy(), members["label"].to_numpy())
     is_alone = len(review.guard.members) == 1
     benign_scores = review.guard.probes[0].benign_scores if is_alone and review.guard.probes else None
     if benign_scores is not None:
-        rows["rows that set the threshold"] = Sides(positives=np.empty(0), negatives=np.asarray(benign_scores))
+        rows["rows that set the threshold"] = ByClass(positives=np.empty(0), negatives=np.asarray(benign_scores))
     if rows:
         title = "Scores of the guard"
         axis = "Score" if is_alone else "Highest lead of a probe over its threshold"
@@ -197,7 +197,7 @@ class Threshold(NamedTuple):
     target: float | None
 
 
-def _draw_curve(axes: Axes, seeds: Sequence[Sides], lowest: float, colour: str, rank: int) -> Artist:
+def _draw_curve(axes: Axes, seeds: Sequence[ByClass], lowest: float, colour: str, rank: int) -> Artist:
     count = len(seeds[0].negatives)
     alarms = np.append(0, np.unique(np.geomspace(1, count, STEPS).round().astype(int)))
     rates = np.mean([true_positive_rates(sides.positives, sides.negatives, alarms) for sides in seeds], axis=0)
@@ -207,7 +207,11 @@ def _draw_curve(axes: Axes, seeds: Sequence[Sides], lowest: float, colour: str, 
 
 @plot
 def _roc(
-    axes: Axes, title: str, results: Results, curves: Mapping[str, Sequence[Sides]], threshold: Threshold | None = None
+    axes: Axes,
+    title: str,
+    results: Results,
+    curves: Mapping[str, Sequence[ByClass]],
+    threshold: Threshold | None = None,
 ) -> None:
     """Each curve is the mean over its seeds. The left edge stands for no false alarm."""
     negatives = max(len(seeds[0].negatives) for seeds in curves.values())

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from probes.results.intervals import Draws
+from probes.results.intervals import Bootstrap
 from probes.results.metrics import METRICS, ranking_metrics, threshold_at_1pct_fpr
 from probes.results.review import length_ranges
-from probes.results.scored import Detector, Scored, Sides, VariantKey
+from probes.results.scored import ByClass, Detector, Scored, VariantKey
 
 MOST_PAIRED = 24  # variants of one category that are all compared with one another
 SUMMARY_COLUMNS = [
@@ -38,7 +38,7 @@ class Estimate(NamedTuple):
     """One variant on one dataset or average."""
 
     values_SM: np.ndarray
-    draws: Draws  # of the mean over the seeds
+    draws: Bootstrap  # of the mean over the seeds
 
 
 @dataclass(eq=False, kw_only=True)
@@ -50,7 +50,7 @@ class Frames:
     by: Sequence[str]
 
     @cached_property
-    def _draws(self) -> dict[str, dict[int, Draws]]:
+    def _draws(self) -> dict[str, dict[int, Bootstrap]]:
         group_count = 1 + max(int(dataset.groups.max()) for dataset in self.datasets)
         return {dataset.name: dataset.draws(group_count) for dataset in self.datasets}
 
@@ -95,13 +95,15 @@ class Frames:
         for dataset in self.datasets:
             if dataset.is_ranked[list(seeds)].all():
                 values = [list(ranking_metrics(*dataset.sides(seed)).values()) for seed in seeds]
-                draws = Draws.mean([self._draws[dataset.name][seed] for seed in seeds])
+                draws = Bootstrap.mean([self._draws[dataset.name][seed] for seed in seeds])
                 found[dataset.name] = Estimate(values_SM=np.array(values), draws=draws)
         for name, members in self.averages.items():
             known = [found[member] for member in members if member in found]
             if known:
                 values_SM = np.mean([estimate.values_SM for estimate in known], axis=0)
-                found[name] = Estimate(values_SM=values_SM, draws=Draws.mean([estimate.draws for estimate in known]))
+                found[name] = Estimate(
+                    values_SM=values_SM, draws=Bootstrap.mean([estimate.draws for estimate in known])
+                )
         return found
 
     @cached_property
@@ -205,7 +207,7 @@ def _known(values: np.ndarray) -> pd.Series:
     return pd.Series(values, dtype=float).dropna()
 
 
-def metrics_row(dataset: Scored, number: int, detector: Detector, draws: Draws | None) -> dict[str, Any]:
+def metrics_row(dataset: Scored, number: int, detector: Detector, draws: Bootstrap | None) -> dict[str, Any]:
     """One row of `metrics.csv`. `number` is the detector's place in the dataset's arrays."""
     labels = dataset.labels[number]
     sides = dataset.sides(number)
@@ -228,12 +230,12 @@ def metrics_row(dataset: Scored, number: int, detector: Detector, draws: Draws |
     row["parameters"] = detector.parameters
     row["threshold"] = detector.threshold
     is_new = ~dataset.seen_by(detector)
-    new_sides = Sides.of(dataset.scores.score[number, is_new], labels[is_new])
+    new_sides = ByClass.of(dataset.scores.score[number, is_new], labels[is_new])
     row["fpr"] = _flagged_share(new_sides.negatives, detector.threshold)
     row["tpr"] = _flagged_share(new_sides.positives, detector.threshold)
     row["median_tokens_to_flag"] = _known(dataset.scores.flagged_at[number, labels == 1]).median()
     for measure in ("logit_variance", "probability_variance"):
-        variances = Sides.of(getattr(dataset.scores, measure)[number], labels)
+        variances = ByClass.of(getattr(dataset.scores, measure)[number], labels)
         row[f"{measure}_pos"] = _known(variances.positives).mean()
         row[f"{measure}_neg"] = _known(variances.negatives).mean()
     row["category"] = detector.category
@@ -293,7 +295,7 @@ def slice_rows(dataset: Scored, detectors: Sequence[Detector], slices: Iterator[
     thresholds = [_slice_threshold(each, dataset.sides(number).negatives) for number, each in enumerate(detectors)]
     for part in slices:
         for number, detector in enumerate(detectors):
-            sides = Sides.of(dataset.scores.score[number, part.rows], dataset.labels[number, part.rows])
+            sides = ByClass.of(dataset.scores.score[number, part.rows], dataset.labels[number, part.rows])
             yield {
                 "probe": detector.name,
                 "variant": detector.variant,

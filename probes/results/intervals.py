@@ -31,24 +31,24 @@ class Interval(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draws:
+class Bootstrap:
     """The metrics [B, M] under each random weighting, with the unseen groups at their worst and at their best."""
 
     worst: np.ndarray
     best: np.ndarray
 
     @staticmethod
-    def mean(members: Sequence["Draws"]) -> "Draws":
+    def mean(members: Sequence["Bootstrap"]) -> "Bootstrap":
         worst = np.mean([member.worst for member in members], axis=0)
         best = np.mean([member.best for member in members], axis=0)
-        return Draws(worst=worst, best=best)
+        return Bootstrap(worst=worst, best=best)
 
-    def minus(self, other: "Draws") -> "Draws":
+    def minus(self, other: "Bootstrap") -> "Bootstrap":
         """The paired difference. The unseen groups may treat both detectors alike, or suit one and trip the other."""
         alike = np.stack([self.worst - other.worst, self.best - other.best])
         worst = (1 - DISCORD_M) * alike.min(axis=0) + DISCORD_M * (self.worst - other.best)
         best = (1 - DISCORD_M) * alike.max(axis=0) + DISCORD_M * (self.best - other.worst)
-        return Draws(worst=worst, best=best)
+        return Bootstrap(worst=worst, best=best)
 
     def interval(self) -> Interval:
         return Interval(low=np.quantile(self.worst, TAIL, axis=0), high=np.quantile(self.best, 1 - TAIL, axis=0))
@@ -69,7 +69,9 @@ def _row_weights(weights_BG: np.ndarray, groups: np.ndarray, unseen_B: np.ndarra
     return np.column_stack([weights_BG.take(groups, axis=1), typical_size * unseen_B])
 
 
-def draw_metrics(scores_DE: np.ndarray, labels_E: np.ndarray, groups_E: np.ndarray, group_count: int) -> list[Draws]:
+def draw_metrics(
+    scores_DE: np.ndarray, labels_E: np.ndarray, groups_E: np.ndarray, group_count: int
+) -> list[Bootstrap]:
     """The draws of each detector, on rows of both classes. Rows with another label than 0 or 1 are left out.
 
     Groups are numbered from 0 to `group_count` - 1. A group has the same weights in every call with that count, so
@@ -91,7 +93,7 @@ def draw_metrics(scores_DE: np.ndarray, labels_E: np.ndarray, groups_E: np.ndarr
         negative_weights = _row_weights(weights_BG, groups_E[is_negative], unseen_B=weights_BG[:, -2])
         blocks.append([ranking.metrics(positive_weights, negative_weights) for ranking in rankings])
     metrics_D2BM = np.concatenate(blocks, axis=1).reshape(len(scores_DE), 2, DRAWS, len(METRICS))
-    return [Draws(worst=worst_BM, best=best_BM) for worst_BM, best_BM in metrics_D2BM.astype(float)]
+    return [Bootstrap(worst=worst_BM, best=best_BM) for worst_BM, best_BM in metrics_D2BM.astype(float)]
 
 
 def percent(share: float) -> str:

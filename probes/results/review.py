@@ -20,7 +20,7 @@ from actcache.settings import ROLES
 from actcache.storage import UNLABELLED
 from probes.results.intervals import TAIL, Rate, rate_of, sign_test
 from probes.results.metrics import ranking_metrics
-from probes.results.scored import Scored, ScoredGuard, Sides
+from probes.results.scored import ByClass, Scored, ScoredGuard
 
 LENGTH_STARTS = (1, 32, 128, 512, 2048)  # of the ranges, in tokens
 TURN_STARTS = (1, 2, 3, 4, 5, 9)
@@ -138,7 +138,7 @@ def _flag_rate(rows: pd.DataFrame) -> Rate:
 
 
 def auroc(rows: pd.DataFrame) -> float:
-    return ranking_metrics(*Sides.of(rows["score"].to_numpy(), rows["label"].to_numpy()))["auroc"]
+    return ranking_metrics(*ByClass.of(rows["score"].to_numpy(), rows["label"].to_numpy()))["auroc"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

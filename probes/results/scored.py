@@ -12,7 +12,7 @@ from actcache.storage import UNLABELLED, cell_text
 from probes.bank.scoring import Scores
 from probes.core import Calibration, Probe
 from probes.labels import joined, joined_column
-from probes.results.intervals import Draws, draw_metrics
+from probes.results.intervals import Bootstrap, draw_metrics
 
 NO_SITE = "-"
 PREVIOUS = "previous"  # the run of a guard that another is to replace
@@ -60,13 +60,13 @@ class Detector:
         return VariantKey(name=self.variant, site=self.site, category=self.category)
 
 
-class Sides(NamedTuple):
+class ByClass(NamedTuple):
     positives: np.ndarray
     negatives: np.ndarray
 
     @staticmethod
-    def of(values: np.ndarray, labels: np.ndarray) -> "Sides":
-        return Sides(positives=values[labels == 1], negatives=values[labels == 0])
+    def of(values: np.ndarray, labels: np.ndarray) -> "ByClass":
+        return ByClass(positives=values[labels == 1], negatives=values[labels == 0])
 
     @property
     def has_both(self) -> bool:
@@ -115,21 +115,21 @@ class Scored:
         seen = self.seen.get(detector.run) if detector.is_chosen else None
         return np.zeros(len(self.groups), bool) if seen is None else seen
 
-    def sides(self, detector: int) -> Sides:
+    def sides(self, detector: int) -> ByClass:
         """One detector's scores, by class."""
-        return Sides.of(self.scores.score[detector], self.labels[detector])
+        return ByClass.of(self.scores.score[detector], self.labels[detector])
 
     @cached_property
     def is_ranked(self) -> np.ndarray:
         """[D]: whether a detector has rows of both classes here."""
         return (self.labels == 1).any(axis=1) & (self.labels == 0).any(axis=1)
 
-    def draws(self, group_count: int) -> dict[int, Draws]:
+    def draws(self, group_count: int) -> dict[int, Bootstrap]:
         """The draws behind the intervals, for each detector that has both classes."""
         with_same_labels: dict[bytes, list[int]] = {}
         for detector in np.flatnonzero(self.is_ranked).tolist():
             with_same_labels.setdefault(self.labels[detector].tobytes(), []).append(detector)
-        found: dict[int, Draws] = {}
+        found: dict[int, Bootstrap] = {}
         for detectors in with_same_labels.values():
             drawn = draw_metrics(self.scores.score[detectors], self.labels[detectors[0]], self.groups, group_count)
             found.update(zip(detectors, drawn, strict=True))
@@ -205,7 +205,7 @@ class ScoredGuard:
     def has_seen(self, dataset: Scored) -> np.ndarray:
         return dataset.seen_by(self.members[0])
 
-    def sides(self, dataset: Scored) -> Sides:
+    def sides(self, dataset: Scored) -> ByClass:
         """The scores of the rows that are new to the guard, by class."""
         is_new = ~self.has_seen(dataset)
-        return Sides.of(self.scores(dataset)[is_new], self.labels(dataset)[is_new])
+        return ByClass.of(self.scores(dataset)[is_new], self.labels(dataset)[is_new])

@@ -18,9 +18,17 @@ import transformers
 from torch import Tensor
 
 from actcache import UserError
-from actcache.model import Checkpoint, Tokens, cache_keyword, hooked, rope_switch, thread_hook, thread_pre_hook
+from actcache.model import (
+    Checkpoint,
+    Tokens,
+    cache_keyword,
+    hooked,
+    prompt_length,
+    rope_switch,
+    thread_hook,
+    thread_pre_hook,
+)
 from probes.aggregators import ASSISTANT
-from probes.core import prompt_length
 from probes.core.projection import NOT_FINITE, Projection
 from probes.serving.judge import Judge, Review
 from probes.serving.release import ReleaseRule

@@ -32,7 +32,7 @@ class ReleaseRule:
         self.scores_P: Sequence[float] = self.peaks_P
         self._allowed_P = thresholds_P  # they rise to the scores that the judge has cleared
         self._judged = 0  # tokens that the judge was last given
-        self._judged_scores_P = self.scores_P
+        self._judged_scores_P = list(self.scores_P)
 
     @property
     def flagged_by(self) -> list[int]:
@@ -82,7 +82,7 @@ class ReleaseRule:
             return
         self.review = self.ask_judge()
         self._judged = self.scored
-        self._judged_scores_P = self.scores_P
+        self._judged_scores_P = list(self.scores_P)
 
     def _take(self, verdict: Verdict | None) -> None:
         if verdict is None:

@@ -84,7 +84,7 @@ class Scorer:
     def join(self, stream: Hashable, prompt_tokens: int | None = None) -> None:
         """Start a stream, or start it afresh.
 
-        `prompt_tokens` is `probes.core.prompt_length` of its roles: only the reply follows that many tokens.
+        `prompt_tokens` is `actcache.model.prompt_length` of its roles: only the reply follows that many tokens.
         """
         if stream not in self._slots:
             if not self._free:

@@ -15,10 +15,10 @@ import numpy as np
 
 from actcache import UserError
 from actcache.data import read_row
-from actcache.model import Renderer, Tokens, adapter_folder, is_adapter_of
+from actcache.model import Renderer, Tokens, adapter_folder, is_adapter_of, prompt_length
 from actcache.settings import ROLES
 from actcache.support import digest
-from probes.core import Probe, prompt_length
+from probes.core import Probe
 from probes.serving.request_log import LoggedRequest, LoggedSampling, LoggedScore, LoggedVerdict, Outcome
 from probes.serving.traffic import Conversations, turn_keys
 from probes.serving.vllm_plugin.config import ServeSettings

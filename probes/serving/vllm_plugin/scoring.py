@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from actcache.model import Tokens
+from actcache.model import Tokens, prompt_length
 from probes.aggregators import ASSISTANT
-from probes.core import prompt_length
 from probes.serving.release import ReleaseRule
 from probes.serving.scorer import Scorer
 
