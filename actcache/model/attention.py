@@ -16,7 +16,7 @@ KEY_STEP = 32  # products are fastest over a multiple of so many keys, and each 
 # Of a module, its queries, keys and values [rows, heads, tokens, width], its sliding window, and the family's options.
 # It returns [rows, tokens, heads, width].
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, int | None, dict[str, Any]], Tensor]
-# The keys and the values [heads, tokens, width] of each attention module.
+# The keys and the values [..., heads, tokens, width] of each attention module.
 KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]
 
 _attend: ContextVar[Attend] = ContextVar("attend")

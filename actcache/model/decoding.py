@@ -6,9 +6,10 @@ Shapes: R rows, B spans, Q readers of a span, S slots (a reader of a span), T ke
 D head width.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,32 +35,61 @@ GPU_SHELF_OVERHEAD = 32768
 
 @dataclass(eq=False)
 class KeySpan:
-    """The keys and values of the tokens from `start` to `stop`."""
+    """The keys and values of the tokens from `start` to `stop`. They lie in one lane of `layers`, from `column` on."""
 
     start: int
     stop: int
-    layers: KeysAndValues = field(default_factory=dict)  # they may go on past `stop`
+    layers: KeysAndValues = field(default_factory=dict)
+    lane: int = 0
+    column: int = 0
 
     @property
     def length(self) -> int:
         return self.stop - self.start
 
 
+class _Move(NamedTuple):
+    """Spans that were neighbours and stay so, which one copy takes to their new shelf."""
+
+    source: KeysAndValues
+    columns: slice
+    old_lanes: slice
+    new_lanes: slice
+
+
+def _moves(spans: list[KeySpan]) -> Iterator[_Move]:
+    def route(lane: int) -> tuple[int, int, int]:
+        span = spans[lane]
+        return id(span.layers), span.column + span.length, span.lane - lane
+
+    for (_, end, shift), members in groupby(range(len(spans)), route):
+        lanes = list(members)
+        longest = spans[lanes[0]]
+        if longest.length:
+            first, stop = lanes[0], lanes[-1] + 1
+            yield _Move(
+                longest.layers, slice(longest.column, end), slice(first + shift, stop + shift), slice(first, stop)
+            )
+
+
 class _Shelf:
-    """Spans that end in one column, with `room` more columns for the tokens to come."""
+    """Spans, longest first, that end in one column, with `room` more columns for the tokens to come."""
 
     def __init__(self, readers: dict[KeySpan, list[int]], room: int, device: torch.device) -> None:
-        self.spans = list(readers)
-        self.lengths = [span.length for span in self.spans]
-        self.width = rounded_up(max(self.lengths) + room, KEY_STEP) - room
+        spans = list(readers)
+        self.width = rounded_up(max(span.length for span in spans) + room, KEY_STEP) - room
         self.room = room
         most = max(map(len, readers.values()))
         self.readers = np.array([np.pad(rows, (0, most - len(rows)), "edge") for rows in readers.values()])
         self.readers_BQ = upload(self.readers, device)
-        positions = np.array([span.stop for span in self.spans])[:, None] + np.arange(-self.width, room)
-        is_padding = positions < np.array([span.start for span in self.spans])[:, None]
+        positions = np.array([span.stop for span in spans])[:, None] + np.arange(-self.width, room)
+        is_padding = positions < np.array([span.start for span in spans])[:, None]
         self.positions_BT = upload(np.where(is_padding, np.iinfo(np.int64).max, positions), device)
-        self._layers: KeysAndValues = {}
+
+        self.layers: KeysAndValues = {}
+        self.moves = list(_moves(spans))
+        for lane, span in enumerate(spans):
+            span.layers, span.lane, span.column = self.layers, lane, self.width - span.length
 
     def mask(self, positions_R: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
         """[B, 1, Q, 1, T]"""
@@ -69,21 +99,14 @@ class _Shelf:
             is_seen_BQT &= distances_BQT < window
         return as_mask(is_seen_BQT, dtype)[:, None, :, None]
 
-    def layer(self, module: nn.Module, *new: Tensor) -> tuple[Tensor, Tensor]:
-        """Its keys and values [B, H, T, D], like the `new` ones [R, H, D].
-
-        The spans move here a layer at a time, so that the memory which they leave is freed as they go.
-        """
-        if module not in self._layers:
-            columns = self.width + self.room
-            keys, values = (each.new_zeros(len(self.spans), each.shape[1], columns, each.shape[2]) for each in new)
-            for lane, (span, length) in enumerate(zip(self.spans, self.lengths, strict=True)):
-                places = (keys[lane, :, self.width - length :], values[lane, :, self.width - length :])
-                for place_HTD, old_HTD in zip(places, span.layers.get(module, ()), strict=False):
-                    place_HTD[:, :length] = old_HTD[:, :length]
-                span.layers[module] = places
-            self._layers[module] = (keys, values)
-        return self._layers[module]
+    def filled(self, module: nn.Module, which: int, like_RHD: Tensor) -> Tensor:
+        """The spans' keys (0) or values (1) in that module, as [B, H, T, D]."""
+        _, heads, head_width = like_RHD.shape
+        new_BHTD = like_RHD.new_zeros(len(self.readers), heads, self.width + self.room, head_width)
+        for source, columns, old_lanes, new_lanes in self.moves:
+            old_BHTD = source[module][which][old_lanes, :, columns]
+            new_BHTD[new_lanes, :, self.width - old_BHTD.shape[2] : self.width] = old_BHTD
+        return new_BHTD
 
 
 def _shelves(readers: dict[KeySpan, list[int]], room: int, device: torch.device) -> list[_Shelf]:
@@ -133,6 +156,14 @@ class DecodingBatch:
             span.stop = position + 1
         return output.logits[:, 0]
 
+    def _move_in(self, module: nn.Module, keys_RHD: Tensor, values_RHD: Tensor) -> None:
+        """The spans move a layer at a time, and the memory that they leave is freed as they go."""
+        for shelf in self.shelves:
+            shelf.layers[module] = (shelf.filled(module, 0, keys_RHD), shelf.filled(module, 1, values_RHD))
+        for shelf in self.shelves:
+            for move in shelf.moves:
+                move.source.pop(module, None)
+
     def _attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: int | None, options: dict[str, Any]
     ) -> Tensor:
@@ -142,6 +173,8 @@ class DecodingBatch:
         scale = scale_of(query, options)
         cap = options.get("softcap")
         levels_RHG = own_logits(queries_RHGD, keys_RHD[:, :, None], 0 if cap else scale)
+        if self._step == 0:
+            self._move_in(module, keys_RHD, values_RHD)
         if window not in self._masks:
             self._masks[window] = [shelf.mask(self._positions_R, window, query.dtype) for shelf in self.shelves]
 
@@ -149,7 +182,7 @@ class DecodingBatch:
         merges = self._shares or sinks is not None
         outputs, totals = [], []
         for shelf, mask in zip(self.shelves, self._masks[window], strict=True):
-            keys_BHTD, values_BHTD = shelf.layer(module, keys_RHD, values_RHD)
+            keys_BHTD, values_BHTD = shelf.layers[module]
             readers_BQ = shelf.readers_BQ.to(device)
             if shelf.room:
                 keys_BHTD[:, :, shelf.width + self._step] = keys_RHD[readers_BQ[:, 0]]

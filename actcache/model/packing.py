@@ -40,7 +40,7 @@ NO_IDS = np.zeros(0, np.int32)
 class PackedRow(NamedTuple):
     ids: np.ndarray
     first: int  # the first token of which anything is wanted
-    keys: KeysAndValues | None = None  # if given, it is filled with copies, from that token on
+    keys: KeysAndValues | None = None  # if given, it is filled with copies [1, H, T, D], from that token on
 
 
 class _Segment(NamedTuple):
@@ -112,7 +112,7 @@ class _Block:
         """Hand out the copies that were asked for, and leave only the last row on the stack."""
         for copy, path in self.copies:
             path = path.to(keys_HTD.device)
-            copy[module] = (keys_HTD.index_select(1, path), values_HTD.index_select(1, path))
+            copy[module] = (keys_HTD.index_select(1, path)[None], values_HTD.index_select(1, path)[None])
         if not self.is_chain:
             path = self.last_path.to(keys_HTD.device)
             for stack_HTD in (keys_HTD, values_HTD):

@@ -165,7 +165,7 @@ def test_huge_attention_logits_keep_their_differences_in_bfloat16():
     torch.manual_seed(0)
     query, keys, values = (torch.randn(1, 1, tokens, 32).bfloat16() for tokens in (1, 40, 40))
     query[..., 0] = keys[..., 0] = 64
-    span = decoding.KeySpan(0, 39, {"layer": (keys[0], values[0])})
+    span = decoding.KeySpan(0, 39, {"layer": (keys, values)})
     batch = DecodingBatch(SimpleNamespace(device=query.device), [span], [None], steps=1)
     batch._positions_R = torch.tensor([39])
     actual = batch._attend("layer", query, keys[:, :, 39:], values[:, :, 39:], None, {})
