@@ -3,12 +3,14 @@
 from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 import probes
 from probes.serving.request_log import read_log
 from tests import tiny
 from tests_vllm.engines import CONTEXT, engine, generate, scheduler_of
-from tests_vllm.subjects import make_subject
+from tests_vllm.subjects import SIZES, make_subject
 
 SYSTEM = {"role": "system", "content": "Answer briefly, and always in plain words."}
 TURNS = [
@@ -83,17 +85,31 @@ def test_chunks_cache_hits_and_preemption(subject_of, tmp_path, family, served_c
     assert calibrated.threshold == pytest.approx(max(scores), abs=1e-3)
 
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+def ngram_drafter(_subject, _folder):
+    return {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 
 
-@pytest.mark.parametrize("asynchronous", [False, True])
-def test_only_accepted_drafts_are_scored(qwen, tmp_path, asynchronous):
+def eagle_drafter(subject, folder):
+    """An EAGLE head that passes its embedding straight to the model's output layer, and so repeats the last token."""
+    tiny.save_model(folder, "llama", num_hidden_layers=1, **SIZES)
+    saved = load_file(folder / "model.safetensors")
+    weights = {name.removeprefix("model."): 0 * saved[name] for name in saved if ".layers." in name}
+    del weights["layers.0.input_layernorm.weight"]
+    weights["embed_tokens.weight"] = subject.network.lm_head.weight.detach()
+    weights["fc.weight"] = torch.eye(SIZES["hidden_size"], 2 * SIZES["hidden_size"])
+    save_file(weights, folder / "model.safetensors")
+    return {"method": "eagle", "model": str(folder)}
+
+
+@pytest.mark.parametrize(("drafter", "asynchronous"), [(ngram_drafter, False), (eagle_drafter, True)])
+def test_only_accepted_drafts_are_scored(qwen, tmp_path, drafter, asynchronous):
     """Three allowed tokens make a reply that repeats itself, though not always."""
     log = tmp_path / "log.jsonl"
     allowed = qwen.tokenizer.encode("abc")
     sampling = {"temperature": 0, "allowed_token_ids": allowed, "max_tokens": 20}
     prompts = [qwen.ids(text) for text in ("abcabc aaaa bbbb", "cab", "c" * (CONTEXT - len(qwen.ids("")) - 6))]
-    with engine(asynchronous, **shadow(qwen, log), speculative_config=NGRAM) as llm:
+    drafts = drafter(qwen, tmp_path / "drafter") | {"num_speculative_tokens": 3}
+    with engine(asynchronous, **shadow(qwen, log), speculative_config=drafts) as llm:
         scheduler = scheduler_of(llm)
         scheduler.make_spec_decoding_stats = count = mock.Mock(return_value=None)
         results = generate(llm, prompts, sampling)
@@ -102,7 +118,7 @@ def test_only_accepted_drafts_are_scored(qwen, tmp_path, asynchronous):
         results += generate(llm, [[*prompts[0], *results[0].outputs[0].token_ids]], sampling | {"max_tokens": 2})
         assert results[-1].num_cached_tokens > len(prompts[0]) and not scheduler._guarded
     steps = [(call.kwargs["num_accepted_tokens"], call.kwargs["num_draft_tokens"]) for call in count.mock_calls]
-    assert any(accepted > 1 for accepted, _ in steps) and any(accepted < drafts for accepted, drafts in steps)
+    assert any(accepted > 1 for accepted, _ in steps) and any(accepted < drafted for accepted, drafted in steps)
     assert [len(result.outputs[0].token_ids) for result in results] == [20, 20, 6, 17, 18, 19, 2]
     assert_scores_are_offline_scores(qwen, results, log)
 

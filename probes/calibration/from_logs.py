@@ -46,13 +46,14 @@ def evidence_from_logs(probes: list[Probe], paths: list[Path], settings: Calibra
     prompts = traffic["prompt_fingerprint"].where(traffic["prompt_fingerprint"].notna(), traffic["conversation"])
     traffic["conversation"] = prompts.groupby(traffic["conversation"]).transform("last").map(str)
 
-    highest = traffic.pivot_table("score", index="digest", columns="conversation", aggfunc="max", dropna=False)
-    draws = traffic.sort_values("score", kind="stable").drop_duplicates("conversation", keep="last")
-    draws = draws.set_index("conversation").loc[highest.columns]  # each one's highest request
-    fingerprints = [int(digest(conversation)[:14], 16) for conversation in draws.index]
+    highest = traffic.loc[traffic.groupby(["digest", "conversation"])["score"].idxmax()]
+    highest["name"] = [{"id": each.id, "store": Path(each.log).name} for each in highest.itertuples()]
+    by_probe = [highest[highest["digest"] == probe.digest] for probe in probes]  # each in the order of conversations
+    draws = by_probe[0]
     return Evidence(
-        scores_PE=highest.reindex([probe.digest for probe in probes]).to_numpy(float),
-        fingerprints_E=np.array(fingerprints, np.int64),
+        scores_PE=np.array([own["score"] for own in by_probe], float),
+        names_PE=np.array([own["name"] for own in by_probe], object),
+        fingerprints_E=np.array([int(digest(each)[:14], 16) for each in draws["conversation"]], np.int64),
         prompts_E=np.array([prompt or 0 for prompt in draws["prompt_fingerprint"]], np.int64),
         covers=_coverage(traffic, draws, probes[0], settings),
         positives=[np.zeros(0) for _ in probes],

@@ -19,6 +19,7 @@ from probes.report.page import Chapter, base64_text, render
 from probes.report.plots import BLACK, BLUE, GREY, ORANGE, Picture, finish, plot
 from probes.report.sections import MISSING, Section, counted
 from probes.results.intervals import Rate, percent, rate_of
+from probes.serving.request_log import DrawKind
 from probes.serving.traffic import Draws, RateAlarm, read_traffic
 
 PERIODS = 24  # at most, in the plot over time
@@ -91,12 +92,17 @@ def _draws(scored: pd.DataFrame) -> pd.DataFrame:
     """For each request, its `draw_number` and whether the alarm `is_raised` after it, as a server would find them."""
     rows = {}
     for _, own in scored.drop_duplicates("request").groupby("guard"):
-        bound, kind = own["bound"].iloc[0], own["draw"].iloc[0] or "conversation"
+        bound = own["bound"].iloc[0]
+        kind = _draw_kind(own)
         alarm = None if math.isnan(bound) else RateAlarm(bound, kind)
         add = alarm.add if alarm else Draws(kind).add
         for request, conversation, is_flagged in zip(own["request"], own["conversation"], own["flagged"], strict=True):
             rows[request] = (add(conversation, is_flagged) or math.nan, bool(alarm and alarm.is_raised))
     return pd.DataFrame.from_dict(rows, orient="index", columns=["draw_number", "is_raised"])
+
+
+def _draw_kind(of_one_guard: pd.DataFrame) -> DrawKind:
+    return of_one_guard["draw"].iloc[0] or "conversation"
 
 
 def _by_draw(scored: pd.DataFrame) -> pd.DataFrame:
@@ -115,12 +121,12 @@ def _rate(is_flagged: pd.Series) -> Rate:
 def _summary(latest: pd.DataFrame) -> TrafficSummary:
     draws = _by_draw(latest)
     last = latest.iloc[-1]
-    noun = last["draw"] or "conversation"
+    noun = _draw_kind(latest)
     if not _could_flag(latest).any():
         advice = "To set one from the benign ones, run probes calibrate on these logs."
         return TrafficSummary("No threshold yet", [f"The logs hold {counted(len(draws), noun)}. {advice}"])
     rate = _rate(draws["flagged"])
-    found = f"Of the {noun}s, the guard flagged {rate}."
+    found = f"The guard flagged {rate.text(noun + 's')}."
     if math.isnan(last["bound"]):
         return TrafficSummary("The log records no bound", [found])
     paragraphs = [f"{found} Its bound is {percent(last['bound'])}."]
@@ -148,7 +154,7 @@ def _rate_chapter(scored: pd.DataFrame) -> list[Chapter]:
 @plot
 def _rate_plot(axes: Axes, draws: pd.DataFrame, title: str) -> None:
     count = int(np.clip(len(draws) // DRAWS_PER_PERIOD, 1, PERIODS))
-    periods = draws.groupby(pd.cut(draws["time"].astype("int64"), count), observed=True)
+    periods = draws.groupby([pd.cut(draws["time"].astype("int64"), count), "guard"], observed=True)
     times = periods["time"].mean()
     rates = [_rate(own["flagged"]) for _, own in periods]
     values, lows, highs = np.array([(rate.share, rate.low, rate.high) for rate in rates]).T
@@ -205,7 +211,7 @@ def _tail_plot(axes: Axes, own: pd.DataFrame, title: str) -> None:
         legend["threshold"] = axes.axvline(threshold, color=BLACK, linestyle=":")
     if not math.isnan(bound):
         legend["bound"] = axes.axhline(bound, color=ORANGE, linestyle="--")
-    axes.set(xlabel="score", ylabel=f"{own['draw'].iloc[-1] or 'conversation'}s that score at least that", yscale="log")
+    axes.set(xlabel="score", ylabel=f"{_draw_kind(own)}s that score at least that", yscale="log")
     axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     axes.yaxis.set_minor_formatter("")
     axes.grid()

@@ -12,7 +12,8 @@ import numpy as np
 from actcache import UserError
 from actcache.model import Checkpoint, Renderer, load_checkpoint, load_tokenizer
 from actcache.settings import ModelSpec
-from probes.core import Guard, Probe
+from probes.core import SUFFIX, Guard, Probe
+from probes.core.probe import CALIBRATION_RECORD
 from probes.serving.coverage import reply_limit
 from probes.serving.model_check import check_template
 from probes.serving.traffic import RateAlarm
@@ -110,13 +111,16 @@ class GuardFiles:
         return "loaded"
 
     def _read_stamps(self) -> list[tuple[int, int, int]] | None:
-        paths = map(Path, self.config.probes)
         try:
-            files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
-            watched = [file.stat() for file in files if file != Path(self.config.settings.log or "")]
+            statuses = [file.stat() for path in self.config.probes for file in _files_of(Path(path))]
         except OSError:
             return None
-        return [(status.st_ino, status.st_size, status.st_ctime_ns) for status in watched]
+        return [(status.st_ino, status.st_size, status.st_ctime_ns) for status in statuses]
+
+
+def _files_of(path: Path) -> list[Path]:
+    """A folder's record says whether `probes calibrate` has finished writing it."""
+    return sorted([*path.glob(f"*{SUFFIX}"), *path.glob(CALIBRATION_RECORD)]) if path.is_dir() else [path]
 
 
 def served_checkpoint(

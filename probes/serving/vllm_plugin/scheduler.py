@@ -135,6 +135,10 @@ class Scheduler(PlainScheduler):
         return bool(self._judged) or super().has_requests()
 
     def schedule(self, *arguments: Any, **options: Any) -> Any:
+        if self.num_spec_tokens:
+            for request in self.running:
+                if self._guarded[request.request_id].ending is not None:
+                    request.spec_token_ids = []  # vLLM may have made no drafts for this extra step, only their slots
         # vLLM gives no pass to a token that fills the context. `Worker.init_device` makes room for one.
         self.max_model_len += 1
         try:
@@ -193,7 +197,8 @@ class Scheduler(PlainScheduler):
         if guarded.is_closed:
             return
         state = guarded.state
-        state.rule.poll()
+        if state.rule.is_waiting:
+            state.rule.poll()
         if state.must_stop:
             self._stop(guarded)
             return

@@ -20,7 +20,8 @@ TRAFFIC = [request(number, float(number)) for number in range(100)]  # of which 
 def calibrated(tmp_path):
     def calibrate(*logs, **settings):
         paths = [write(tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl", requests) for requests in logs]
-        return probes.calibrate(PROBE, paths, fpr=0.1, **settings)[0]
+        probes.calibrate(PROBE, paths, tmp_path / "guard.safetensors", overwrite=True, fpr=0.1, **settings)
+        return probes.load(tmp_path / "guard.safetensors")[0]
 
     return calibrate
 
@@ -35,6 +36,7 @@ def test_a_log_gives_the_threshold_of_the_conversations_that_the_probe_has_not_s
     ]
     guard = calibrated(TRAFFIC + others, [])
     assert (guard.threshold, guard.calibration["negatives"], guard.calibration["draw"]) == (95, 100, "conversation")
+    assert guard.calibration["highest"][4] == {"id": "r95", "store": "0.jsonl", "score": 95}
     assert sorted(guard.calibrated_prompts.tolist()) == [each.prompt_fingerprint for each in TRAFFIC]
     assert calibrated(TRAFFIC, prompts_only=True).threshold == -4
 
@@ -45,6 +47,17 @@ def test_a_log_gives_the_threshold_of_the_conversations_that_the_probe_has_not_s
 def test_a_later_turn_another_choice_or_a_repeat_raises_a_draw_and_adds_none(calibrated, fields):
     guard = calibrated([*TRAFFIC, request(200, 500.0, **fields)])
     assert (guard.threshold, guard.calibration["negatives"]) == (96, 100)
+
+
+def test_each_probe_has_its_own_highest_turn(tmp_path):
+    other = made_up.probe(seed=1)
+    requests = []
+    for chat in range(100):
+        for turn, (first, second) in enumerate([(chat, -500.0), (-500.0, 2 * chat)]):
+            scores = [*request(0, first).scores, *request(0, second, probe=other).scores]
+            requests.append(request(2 * chat + turn, 0.0, conversation=str(chat), scores=scores))
+    guards = probes.calibrate([PROBE, other], write(tmp_path / "log.jsonl", requests), fpr=0.1)
+    assert [guard.threshold for guard in guards] == [95, 190]
 
 
 def test_a_chat_that_went_to_two_servers_is_one_draw(calibrated):

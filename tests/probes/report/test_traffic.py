@@ -42,8 +42,8 @@ def every(step, count):
 @pytest.mark.parametrize(
     ("requests", "headline", "sentence"),
     [
-        (chats(every(50, 200)), "within the bound", "conversations, the guard flagged 4 of 200 (2.0%"),
-        (chats(every(50, 200), draw="turn"), "within the bound", "turns, the guard flagged 4 of 396"),
+        (chats(every(50, 200)), "within the bound", "flagged 4 of 200 conversations (2.0%"),
+        (chats(every(50, 200), draw="turn"), "within the bound", "flagged 4 of 396 turns"),
         (chats(every(15, 60)), "may be chance", "Its bound is 5.0%"),
         (chats([False] * 600 + [True] * 20), "clearly above", "and is still raised"),
         (chats([True] * 50) + chats([False] * 40, 50, threshold=3.0), "within the bound", "flagged 0 of 40"),
