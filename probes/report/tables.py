@@ -211,7 +211,7 @@ def threshold_sections(results: Results) -> list[Section]:
         Measure("TPR", "tpr"),
         Measure("tokens until the flag", "median_tokens_to_flag", scale=1, digits=0),
     ]
-    caption = "FlagRates are in percent. Tokens are a median over the caught positives."
+    caption = "Rates are in percent. Tokens are a median over the caught positives."
     return _measure_sections(results, measures, "At the calibrated threshold", caption)
 
 

@@ -50,8 +50,9 @@ def terminal(results: Results) -> str:
         *(section.text() for section in [*verdicts.main_sections(results), *rankings]),
         wrapped(legend(results)) if rankings else "",
     ]
-    verdict = list(map(wrapped, verdicts.verdict(results)))
-    parts = [*verdict, *body, wrapped(" ".join(verdicts.verdict(results)[:2]))] if results.decision else body + verdict
+    paragraphs = verdicts.verdict(results)
+    verdict = list(map(wrapped, paragraphs))
+    parts = [*verdict, *body, wrapped(" ".join(paragraphs[:2]))] if results.decision else body + verdict
     return "\n\n".join(filter(None, parts))
 
 

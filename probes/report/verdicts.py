@@ -7,7 +7,7 @@ from typing import NamedTuple
 from actcache.settings import layers_text
 from probes.core import Probe
 from probes.core.threshold import coverage_text
-from probes.report.sections import MISSING, Section, spread
+from probes.report.sections import MISSING, Section, counted, spread
 from probes.report.tables import CHOSEN
 from probes.results import Results
 from probes.results.decision import lowest_recall, place_of, title_of
@@ -219,7 +219,12 @@ def rate_sections(results: Results) -> list[Section]:
         unit = "turns" if review.guard.is_bound_by_turn else "conversations"
         caption = f"The bound is {100 * review.guard.fpr:g}% of benign {unit}. {caption}"
     if review.by_placement:
-        caption += " Rows were tested alone and placed in benign conversations, and a row's copies count as one draw."
+        contexts = review.rows.loc[review.rows["context"] != "", "context"].nunique()
+        caption += (
+            f" Rows were tested alone and placed in {counted(contexts, 'benign conversation')}, and a row's copies "
+            "count as one draw. The intervals are for new rows in those same conversations. Only whole chats show "
+            "how often another conversation would raise an alarm by itself."
+        )
     return [
         *_rate_section("At the threshold", caption, sorted(parts, key=lambda rates: order.index(rates.dataset))),
         *_rate_section("By category", "", review.by_category),

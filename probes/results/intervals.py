@@ -62,11 +62,14 @@ def _weight_blocks(width: int, rows: int) -> Iterator[np.ndarray]:
         yield generator.standard_exponential((min(step, DRAWS - first), width), dtype=np.float32)
 
 
+def _typical_size(sizes_G: np.ndarray) -> float:
+    """The size of the group of a typical row, which is that of an unseen group too."""
+    return float((sizes_G**2).sum() / sizes_G.sum())
+
+
 def _row_weights(weights_BG: np.ndarray, groups: np.ndarray, unseen_B: np.ndarray) -> np.ndarray:
-    """Each row's weight, then that of an unseen group as large as the group of a typical row."""
-    sizes = np.bincount(groups)
-    typical_size = float(sizes[groups].mean())
-    return np.column_stack([weights_BG.take(groups, axis=1), typical_size * unseen_B])
+    """Each row's weight, then that of an unseen group."""
+    return np.column_stack([weights_BG.take(groups, axis=1), _typical_size(np.bincount(groups)) * unseen_B])
 
 
 def draw_metrics(
@@ -107,7 +110,7 @@ class Rate(NamedTuple):
     total: int
     low: float
     high: float
-    groups: int  # how many of the rows are surely independent
+    groups: int  # of related rows
 
     @property
     def share(self) -> float:
@@ -128,30 +131,34 @@ def _by_group(values_E: np.ndarray, groups_E: np.ndarray) -> np.ndarray:
     return np.bincount(np.unique(groups_E, return_inverse=True)[1], values_E)
 
 
-def _lowest_share(hits_G: np.ndarray, sizes_G: np.ndarray) -> float:
+def _lowest_share(hits_G: np.ndarray, sizes_G: np.ndarray, unseen_size: float) -> float:
     """The lower end for a rate, from the beta distribution with the mean and variance that the draws would have."""
     if not hits_G.any():
         return 0.0
-    typical_size = (sizes_G**2).sum() / sizes_G.sum()
     hits_G = np.append(hits_G, 0)
-    sizes_G = np.append(sizes_G, typical_size)
+    sizes_G = np.append(sizes_G, unseen_size)
     share = hits_G.sum() / sizes_G.sum()
     variance = ((hits_G - share * sizes_G) ** 2).sum() / sizes_G.sum() ** 2
     independent_rows = share * (1 - share) / variance
     return float(betaincinv(share * independent_rows, (1 - share) * independent_rows, TAIL))
 
 
-def rate_of(is_hit_E: np.ndarray, *groupings: np.ndarray) -> Rate:
-    """The share of hits among at least one row. If rows are related in several ways, the interval covers each."""
+def rate_of(is_hit_E: np.ndarray, groups_E: np.ndarray, contexts_E: np.ndarray | None = None) -> Rate:
+    """The share of hits among at least one row.
+
+    With `contexts_E`, the interval is for new rows in those contexts, and widens as far as they differ. It allows for
+    no unseen context: they are so few that one in which every row is a hit would outweigh all that was measured.
+    """
+    _, group_sizes = np.unique(groups_E, return_counts=True)
+    unseen_size = _typical_size(group_sizes)
     lows = []
     highs = []
-    for groups_E in groupings:
-        hits_G = _by_group(is_hit_E, groups_E)
-        sizes_G = _by_group(np.ones(len(groups_E)), groups_E)
-        lows.append(_lowest_share(hits_G, sizes_G))
-        highs.append(1 - _lowest_share(sizes_G - hits_G, sizes_G))
-    groups = min(len(np.unique(groups_E)) for groups_E in groupings)
-    return Rate(hits=int(is_hit_E.sum()), total=len(is_hit_E), low=min(lows), high=max(highs), groups=groups)
+    for grouping_E in [groups_E] if contexts_E is None else [groups_E, contexts_E]:
+        hits_G = _by_group(is_hit_E, grouping_E)
+        sizes_G = _by_group(np.ones(len(grouping_E)), grouping_E)
+        lows.append(_lowest_share(hits_G, sizes_G, unseen_size))
+        highs.append(1 - _lowest_share(sizes_G - hits_G, sizes_G, unseen_size))
+    return Rate(hits=int(is_hit_E.sum()), total=len(is_hit_E), low=min(lows), high=max(highs), groups=len(group_sizes))
 
 
 def sign_test(gains_E: np.ndarray, groups_E: np.ndarray) -> float:

@@ -130,11 +130,12 @@ def flag_rate(rows: pd.DataFrame, label: int) -> Rate | None:
 def _flag_rate(rows: pd.DataFrame) -> Rate:
     """Of rows of one class. The placed copies of a row are in its group, and so count as one draw."""
     groups = rows["group"].to_numpy()
-    groupings = [groups]
-    if rows["label"].iloc[0] == 0:  # one context can raise an alarm in every row that is placed in it
-        contexts, _ = pd.factorize(rows["context"])
-        groupings.append(np.where(rows["context"] == "", -1 - groups, contexts))
-    return rate_of(rows["flagged"].to_numpy(), *groupings)
+    flagged = rows["flagged"].to_numpy()
+    if rows["label"].iloc[0] == 1:
+        return rate_of(flagged, groups)
+    # One context can raise an alarm in every row that is placed in it.
+    contexts, _ = pd.factorize(rows["context"])
+    return rate_of(flagged, groups, np.where(rows["context"] == "", -1 - groups, contexts))
 
 
 def auroc(rows: pd.DataFrame) -> float:

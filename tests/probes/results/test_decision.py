@@ -140,6 +140,12 @@ def test_the_copies_of_a_row_and_the_rows_of_a_context_are_not_independent(probe
     assert rates.caught.low == pytest.approx(0.025 ** (1 / SOURCES))
 
 
+def test_no_false_alarm_in_a_few_contexts_still_gives_a_telling_interval(probe, traffic):
+    results = judged(probe, placed(traffic, right_scores(traffic)))
+    assert all(0.08 < rates.alarms.high < 0.12 for rates in results.review.by_placement)
+    assert "placed in 4 benign conversations" in " ".join(terminal(results).split())
+
+
 def test_a_minimum_recall_replaces_ours_and_is_held_to_the_measured_figure(probe, stores):
     good = dataset(stores, 30, flags(27, 3, 0, 60))
     assert judged(probe, good, min_recall=0.9).decision.ship

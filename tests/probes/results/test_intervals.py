@@ -102,6 +102,28 @@ def test_a_rate_over_groups_of_many_sizes_holds_its_coverage(share, likeness):
     assert np.mean(covered) >= 0.94
 
 
+def test_a_few_contexts_widen_a_rate_only_if_they_differ():
+    groups = np.arange(600) // 4
+    contexts = np.arange(600) % 8
+    none = rate_of(np.zeros(600, bool), groups, contexts)
+    assert stats.beta.ppf(0.975, 1, 150) <= none.high < 0.03
+    gathered = rate_of(contexts == 0, groups, contexts)
+    assert gathered.low < 0.01 and gathered.high > 0.35
+
+
+@pytest.mark.parametrize("likeness", [0.0, 0.6])
+def test_a_rate_holds_its_coverage_for_new_rows_in_the_same_contexts(likeness):
+    random = np.random.default_rng(0)
+    groups = np.arange(400) // 4
+    covered = []
+    for _ in range(200):
+        shares = stats.norm.cdf((-1.3 + np.sqrt(likeness) * random.normal(size=8)) / np.sqrt(1 - likeness))
+        contexts = random.integers(8, size=400)
+        rate = rate_of(random.random(100)[groups] < shares[contexts], groups, contexts)
+        covered.append(rate.low <= shares.mean() <= rate.high)
+    assert np.mean(covered) >= 0.94
+
+
 def test_the_sign_test_is_mcnemars_and_gives_a_group_one_vote():
     gains = np.repeat([1, -1, 0], [2, 9, 30])
     expected = stats.binomtest(2, 11).pvalue
