@@ -18,9 +18,8 @@ from pipeline.study.config import Experiment, Subset
 from pipeline.study.data import PLAIN, Condition, Reading, Use, conditions_of
 from pipeline.study.scores import ScoreCache
 from pipeline.study.workspace import Workspace
-from probes import calibrate
+from probes import EvalSet, calibrate, evaluate
 from probes.core import SUFFIX, Probe, Target, pick_sites
-from probes.evaluation import EvalSet, evaluate
 from probes.labels import joined_labels
 from probes.results import AVERAGE, Detector, Results
 from probes.training import FitPlan, FitSettings, ProbeSpec, make_probes, plan_fit, warn_of_shortcuts

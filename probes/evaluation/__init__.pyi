@@ -1,7 +1,5 @@
 from .cli import exit_if_refused as exit_if_refused
 from .config import DO_NOT_SHIP as DO_NOT_SHIP, EvalSettings as EvalSettings
 from .datasets import EvalSet as EvalSet
-from .evaluating import evaluate as evaluate, write_report as write_report
-from .explaining import explain as explain
+from .evaluate import write_report as write_report
 from .guards import evaluate_guard as evaluate_guard
-from .scoring import score as score

@@ -22,7 +22,7 @@ from probes.bank.scoring import Scores, check_store, score_store
 from probes.core import Probe, Probes, load
 from probes.evaluation.config import EvalSettings
 from probes.evaluation.datasets import EvalSet, Examiner, tokens_read
-from probes.evaluation.evaluating import detectors_of, results_of
+from probes.evaluation.evaluate import detectors_of, results_of
 from probes.labels import uncategorised
 from probes.labels.views import check_column
 from probes.results import Detector, Results, Scored

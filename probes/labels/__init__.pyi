@@ -7,7 +7,7 @@ from .leaks import (
 )
 from .overlap import Seen as Seen, overlap_warnings as overlap_warnings
 from .shortcuts import find_shortcuts as find_shortcuts
-from .splitting import split_rows as split_rows
+from .split import split_rows as split_rows
 from .targets import (
     check_target as check_target,
     joined_labels as joined_labels,

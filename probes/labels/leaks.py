@@ -13,7 +13,7 @@ from actcache.data import ALONE, CONTEXT, PLACEMENTS, Row, conversation_digest, 
 from actcache.storage import UNLABELLED
 from actcache.support import log
 from probes.core import Features, Target
-from probes.labels.splitting import draw
+from probes.labels.split import draw
 from probes.labels.targets import joined_labels
 from probes.labels.views import RowsOrStores, joined, joined_column, own_labels, store_names
 

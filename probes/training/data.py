@@ -27,7 +27,7 @@ from probes.labels import (
     token_labels,
 )
 from probes.labels.categories import rows_in_category, span_targets
-from probes.labels.splitting import draw, sides_of
+from probes.labels.split import draw, sides_of
 from probes.labels.views import check_column, store_names
 from probes.training.config import FitSettings
 

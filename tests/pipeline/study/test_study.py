@@ -30,8 +30,8 @@ METRIC_FIGURE = report.metric_figure
 
 def leave_out_presentation(monkeypatch):
     """Pages and figures take seconds. One test has the figures and report.md."""
-    monkeypatch.setattr("probes.evaluation.evaluating.report_files", lambda results: {})
-    monkeypatch.setattr("probes.evaluation.evaluating.markdown", lambda results: "")
+    monkeypatch.setattr("probes.evaluation.evaluate.report_files", lambda results: {})
+    monkeypatch.setattr("probes.evaluation.evaluate.markdown", lambda results: "")
     monkeypatch.setattr("pipeline.study.report.metric_figure", lambda comparison, metric: b"")
 
 
@@ -316,7 +316,7 @@ def test_the_settings_of_fit_reach_the_probes(study):
 
 def test_subsets_domains_classifiers_and_cascades(study, begun, monkeypatch):
     monkeypatch.setattr("pipeline.study.report.metric_figure", METRIC_FIGURE)
-    monkeypatch.setattr("probes.evaluation.evaluating.markdown", markdown)
+    monkeypatch.setattr("probes.evaluation.evaluate.markdown", markdown)
     text = """
     [experiments.a]
     test = ["test", "stress"]

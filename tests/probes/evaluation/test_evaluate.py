@@ -35,7 +35,7 @@ def probe(run):
 
 @pytest.fixture(autouse=True)
 def no_page(monkeypatch):
-    monkeypatch.setattr("probes.evaluation.evaluating.report_files", lambda results: {})
+    monkeypatch.setattr("probes.evaluation.evaluate.report_files", lambda results: {})
 
 
 def read_csv(path):

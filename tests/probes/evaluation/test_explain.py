@@ -11,7 +11,7 @@ from actcache import UserError
 from probes.bank.scoring import score_store, trace_store
 from probes.cli import main
 from probes.core import Target
-from probes.evaluation.explaining import choose_probes, telling_rows
+from probes.evaluation.explain import choose_probes, telling_rows
 from probes.report.excerpts import turns
 from probes.report.traces import false_negative_rates, smoothed
 from tests.pages import GLYPHS, HOSTILE, Page, awkward_store, with_threshold
@@ -139,7 +139,7 @@ def test_a_page_of_many_tokens_keeps_all_the_text_and_the_detail_round_each_peak
         return Page(page.read_bytes()).find("span", "title")
 
     fine = spans("fine.html")
-    monkeypatch.setattr("probes.evaluation.explaining.MOST_PIECES", 100)
+    monkeypatch.setattr("probes.evaluation.explain.MOST_PIECES", 100)
     monkeypatch.setattr("probes.report.traces.NEAR", 2)
     coarse = spans("coarse.html")
     assert len(coarse) < 0.6 * len(fine)

@@ -187,7 +187,7 @@ def evaluated(tmp_path, guards, store, *options):
 
 
 def test_eval_stars_a_guard_only_if_the_results_earn_it(guard, stores, tmp_path, monkeypatch):
-    monkeypatch.setattr("probes.evaluation.evaluating.report_files", lambda results: {})
+    monkeypatch.setattr("probes.evaluation.evaluate.report_files", lambda results: {})
     deaf = replace(with_threshold(guard, 1e9, **BOUND), training={"val_loss": 0.0})
     worse = evaluated(tmp_path, {"old": guard, "new": deaf}, stores["test"])
     assert "old *" in worse.output and "new *" not in worse.output and worse.exit_code == 0
@@ -196,7 +196,7 @@ def test_eval_stars_a_guard_only_if_the_results_earn_it(guard, stores, tmp_path,
 
 
 def test_min_recall_sets_the_exit_status(guard, stores, tmp_path, monkeypatch):
-    monkeypatch.setattr("probes.evaluation.evaluating.report_files", lambda results: {})
+    monkeypatch.setattr("probes.evaluation.evaluate.report_files", lambda results: {})
     assert evaluated(tmp_path, {"guard": guard}, stores["test"], "--min-recall", "0.1").exit_code == 0
     assert evaluated(tmp_path, {"guard": guard}, stores["test"], "--min-recall", "1").exit_code == 3
     with pytest.raises(UserError, match=r"90% is 0\.9"):

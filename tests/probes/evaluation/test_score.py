@@ -133,7 +133,7 @@ def test_the_sheet_goes_back_into_relabel(run, model, tmp_path, name, save):
 
 
 def test_stores_are_evaluated_scored_and_explained_without_a_model_library():
-    modules = "probes.evaluation.evaluating, probes.evaluation.scoring, probes.evaluation.explaining"
+    modules = "probes.evaluation.evaluate, probes.evaluation.score, probes.evaluation.explain"
     code = f"import sys, {modules}; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

@@ -9,7 +9,7 @@ from hypothesis import given, strategies as st
 import actcache
 from actcache.data import Message, Row
 from probes.labels import clusters_of, independent_draws, joined, split_rows
-from probes.labels.splitting import deal
+from probes.labels.split import deal
 from probes.training import FitSettings, plan_fit
 from tests import tiny
 
