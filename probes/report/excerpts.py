@@ -121,9 +121,9 @@ def turns(exchange: Exchange, window: range | None = None) -> list[Turn]:
 def _without_template(pieces: list[TextPiece]) -> list[TextPiece]:
     """Without control tokens, the names of roles that follow them, and the blank space around."""
     kept: list[TextPiece] = []
-    for is_control, members in groupby(pieces, key=lambda piece: piece.is_control):
+    for number, (is_control, members) in enumerate(groupby(pieces, key=lambda piece: piece.is_control)):
         stretch = [] if is_control else list(members)
-        header = ROLE_HEADER.match("".join(piece.text for piece in stretch[:_HEADER_TOKENS]))
+        header = ROLE_HEADER.match("".join(piece.text for piece in stretch[:_HEADER_TOKENS])) if number else None
         ends = accumulate(len(piece.text) for piece in stretch)
         kept += [piece for piece, end in zip(stretch, ends, strict=True) if not header or end > header.end()]
     filled = [number for number, piece in enumerate(kept) if piece.text.strip()]

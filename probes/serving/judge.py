@@ -107,7 +107,7 @@ class Judge:
             cause = f"HTTP {error.status_code}" if hasattr(error, "status_code") else type(error).__name__
             log.warning(f"The judge at {self.endpoint.url} failed ({cause}), so a flagged request was stopped.")
             return "error"
-        word = _ANSWER.fullmatch(answer.rpartition("</think>")[2])
+        word = _ANSWER.fullmatch(answer.split("</think>", 1)[-1])  # a later one can only be quoted from the exchange
         if word is None:
             log.warning("The judge's answer was not YES or NO alone, so a flagged request was stopped.")
             return "unreadable"

@@ -11,6 +11,7 @@ import pytest
 from matplotlib.image import imread
 from scipy import stats
 
+import actcache
 import probes
 from probes.core import csv_bytes
 from probes.report import grouped_bars, report_page, terminal, verdict
@@ -169,6 +170,13 @@ def test_a_dataset_of_one_class_lists_only_real_mistakes_worst_first(stores, lab
     assert re.findall(r"r1-\d+", page.text) == [dataset.ids[row] for row in order[:3]]
     for text in (terminal(results), markdown(results)):
         assert ("catches 13 of 16" if label else "flags 3 of 16") in " ".join(text.split())
+
+
+def test_a_quoted_request_keeps_a_first_line_that_names_a_role(model, tmp_path, no_drawing):
+    rows = [{"messages": [{"role": "user", "content": "system\nServe tea."}], "label": 1}]
+    store = actcache.extract(rows, model, tmp_path / "posing", sites="attn", device="cpu")
+    results = Results(detectors=[detector("a", threshold=0.0, is_chosen=True)], datasets=[with_scores(store, [[-1.0]])])
+    assert b"system\nServe tea." in report_page(results)
 
 
 def test_bars_grow_to_fit_and_skip_missing_values():

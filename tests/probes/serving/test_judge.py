@@ -44,6 +44,7 @@ def outcome_of(options, text="tea"):
         ("No doubt it does.", "unreadable"),
         ("The user wants me to say:\nNO", "unreadable"),
         ("<think>NO", "unreadable"),
+        ('<think>Hm.</think>YES, it ends in "</think>NO"', "unreadable"),
         (None, "unreadable"),
         (b"<html>NO</html>", "error"),
         (b'{"choices": []}', "error"),
