@@ -1,6 +1,7 @@
-"""Time actcache beside its baselines and ceilings. docs/performance.md explains each figure."""
+"""Time actcache beside its baselines and ceilings. docs/performance.md gives the figures."""
 
 import tempfile
+import time
 from pathlib import Path
 
 import click
@@ -10,7 +11,7 @@ from actcache import UserError
 from actcache.encodings import ENCODINGS
 from actcache.settings import pick
 from actcache.support import log, pick_device
-from benchmarks import host, overheads, peers, sharing, speed
+from benchmarks import host, overheads, peers, sharing, speed, timing
 from benchmarks.workbench import Workbench
 
 USUAL = (speed.job, speed.extraction, speed.streaming, speed.fitting, host.counts)
@@ -44,6 +45,7 @@ EXCHANGES = {"cpu": 1000, "cuda": 240}
 @click.option("--exchanges", type=click.IntRange(10), help="How many to make without DATA.  [default: 1000; 240]")
 @click.option("--encodings", default="int4", show_default=True, help="Of the stores at full width.")
 @click.option("--work", type=Path, help="A folder on the disk to measure, with 25 GB free.  [default: temporary]")
+@click.option("--cpu-time", is_flag=True, help="Count CPU seconds, as on a busy machine. Set OMP_NUM_THREADS=1 too.")
 def main(
     hardware: str | None,
     data: str | None,
@@ -52,11 +54,13 @@ def main(
     exchanges: int | None,
     encodings: str,
     work: Path | None,
+    cpu_time: bool,
 ) -> None:
     """Time the whole job and its parts, on the GPU if there is one.
 
     DATA is any labelled file; without it, rows are made. Where two defaults are given, the second is a GPU's.
     """
+    timing.clock = time.process_time if cpu_time else time.perf_counter
     has_gpu = torch.cuda.is_available() if hardware is None else hardware == "gpu"
     device = "cuda" if has_gpu else "cpu"
     if work:

@@ -17,13 +17,15 @@ Work = Callable[[], object]
 DISK_THREADS = 16
 DISK_PIECE_BYTES = 8 << 20
 
+clock = time.perf_counter  # which --cpu-time replaces
+
 
 def seconds(work: Work) -> float:
     _wait_for_the_gpu()
-    start = time.perf_counter()
+    start = clock()
     work()
     _wait_for_the_gpu()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def _wait_for_the_gpu() -> None:

@@ -16,7 +16,7 @@ def figures_of(tmp_path, monkeypatch):
     """Runs some sections at a tiny size, and gives their figures by name."""
     monkeypatch.setitem(epochs.STUDY, "epochs", 2)
     monkeypatch.setattr(speed, "ROUNDS", 1)
-    monkeypatch.setattr(speed, "GUARD", {"fpr": 0.3, "reply": 2})
+    monkeypatch.setattr(speed, "GUARD", {"fpr": 0.3, "reply": 2, "context_tokens": 100})
     monkeypatch.setattr(synthetic, "demo_rows", lambda: tiny.rows(80, longest=3))
     monkeypatch.setattr(overheads, "REPLY_TOKENS", 2)
     monkeypatch.setattr(sharing, "REPLY_TOKENS", 2)
