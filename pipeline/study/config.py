@@ -26,7 +26,6 @@ CALIBRATION_KEYS = [key for key in field_names(CalibrateSettings) if key not in 
 # The settings of `actcache extract` that come from a model, an experiment or the run, and so not from [extract].
 SET_ELSEWHERE = ("revision", "adapter", "trust_remote_code", "sites", "device", "append", "drop_unfinished", "verify")
 
-
 TestSets = Annotated[tuple[str, ...], BeforeValidator(as_tuple)]
 
 

@@ -35,7 +35,12 @@ def run(
 ) -> dict[str, Findings]:
     """Do what the folder `out` still lacks of the study, and return each experiment's findings.
 
-    `stores` puts the stores elsewhere, such as in a bucket. `resources` are the fields of `FitResources`.
+    Args:
+        study: A study's TOML file.
+        out: The folder of its results, and of all that a later run reuses.
+        stores: Another folder for the stores, or a URL.
+        workers: A number of local workers, or a `Workers` to share between calls.
+        **resources: `device`, `memory` and `disk_cache`, as for `probes.fit`.
     """
     with using(workers) as pool:
         chosen = settings_from(FitResources, resources)

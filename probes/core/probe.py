@@ -48,19 +48,19 @@ class Probe:
     name: str  # its file's name without the suffix, after its `run` if it has one
     variant: str  # the aggregator and the swept settings: the same for all seeds and sites
     seed: int
-    aggregator: Aggregator
-    features: Features
-    model: ModelIdentity
+    aggregator: Aggregator  # with its settings
+    features: Features  # the site, layers and roles
+    model: ModelIdentity  # which model it belongs to
     signature: str  # of the model's weights as loaded; checked only where there is no reference
-    weight: Tensor  # [C, L, H]
-    bias: Tensor  # [C]
+    weight: Tensor  # [columns, layers, hidden], for raw activations: any standardising is folded in
+    bias: Tensor  # [columns]
     head: Tensor  # the aggregator's other weights
     trained_on: Tensor  # fingerprints of exchanges
-    validated_on: Tensor
+    validated_on: Tensor  # the same, of the validation rows
     training: dict[str, Any] = field(default_factory=dict)  # settings, best epoch, curves and versions
-    calibration: Calibration | None = None
+    calibration: Calibration | None = None  # the threshold, its bound, its sources and what it covers
 
-    target: Target = field(default_factory=Target)
+    target: Target = field(default_factory=Target)  # what it flags
     rank: int | None = None  # how many directions of each layer it was trained on; None for all
     template_options: dict[str, Any] = field(default_factory=dict)  # of its training store
     seen_prompts: Tensor = field(default_factory=_no_fingerprints)  # of the training and validation rows
