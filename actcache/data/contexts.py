@@ -31,7 +31,7 @@ COLUMNS = ("placement", "placed_row", "placed_in")
 CONTEXT_TOKENS = 1500
 LEAD_IN = 64  # tokens of context that are stored before a row's own, for the probes that remember
 # The fewest rows that share a context. Up to twice as many may.
-ROWS_PER_CONTEXT = 24
+ROWS_PER_CONTEXT = 16
 ROWS_PER_TEST_CONTEXT = 12
 ROWS_PER_CALIBRATION_CONTEXT = 4  # rows that share one are not independent, and the bound needs them to be nearly so
 # Text that follows a row's own, or a system prompt of its own, is run again for every row. So there is less of it.
