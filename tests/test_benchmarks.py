@@ -1,13 +1,15 @@
 """The benchmarks run. No test looks at a time."""
 
+import json
 import re
 
 import pytest
 import torch
 from click.testing import CliRunner
 
+import probes
 from benchmarks import __main__ as benchmarks, counters, epochs, overheads, robustness, sharing, speed, synthetic
-from tests import tiny
+from tests import made_up, tiny
 from tests.manual import REPOSITORY
 
 
@@ -68,7 +70,13 @@ def test_launches_leave_out_views():
     assert counters.launches(lambda: (matrix.T[0] + 1).sum()) == {"Launches in the products": 0, "Other launches": 2}
 
 
-def test_a_benchmark_says_when_its_data_is_not_distributed(tmp_path):
-    result = CliRunner().invoke(robustness.main, ["run", str(tmp_path)])
-    assert result.exit_code == 1
-    assert "is not distributed" in result.output
+def test_a_guard_that_flags_nothing_has_no_recall_in_any_placement(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(robustness, "LENGTHS", {"100": [100, 120]})
+    monkeypatch.setattr(robustness, "TOKENS_AFTER", 20)
+    [probe] = probes.load(run / "swim-attn-seed0.safetensors")
+    (tmp_path / "lax.safetensors").write_bytes(made_up.at(probe, 1e9).dump())
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(json.dumps(row) + "\n" for row in tiny.rows(6)))
+    line = [tmp_path / "lax.safetensors", "--requests", rows, "--traffic", rows]
+    result = CliRunner().invoke(robustness.main, list(map(str, line)), catch_exceptions=False)
+    assert re.findall(r"\| recall .*100 tokens *\| (.*?) *\|", result.stdout) == ["0.0% of 6"] * 4

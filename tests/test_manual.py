@@ -6,7 +6,6 @@ import griffe
 import pandas as pd
 import pytest
 
-import actcache
 import probes
 from tests.manual import REPOSITORY, Reader
 
@@ -19,12 +18,20 @@ def reader(model, tmp_path):
 def test_the_tutorial_runs(reader):
     reader.follow((REPOSITORY / "docs/tutorial.md").read_text())
     folder = reader.folder
-    assert actcache.open(folder / "train.zarr").labels.tolist() == pd.read_csv(folder / "checked.csv")["label"].tolist()
-    assert any("12" in output and "label" in output for output in reader.outputs)
-    assert len(pd.read_csv(folder / "comparison/differences.csv"))
-    assert probes.load(folder / "guard.safetensors")[0].calibration["fpr"] == 0.1
-    assert not [note for note in reader.names["results"].notes if "Overlap" in note]
+    checked = pd.read_csv(folder / "checked.csv", index_col="id")["label"]
+    first, second = (pd.read_csv(folder / f"guard/{place}scores.csv") for place in ("previous/1/", ""))
+    for scores, is_corrected in ((first, False), (second, True)):
+        own = scores[scores["id"].isin(checked.index)]
+        assert (own["label"].tolist() == checked[own["id"]].tolist()) == is_corrected
+    assert probes.load(folder / "guard/guard.safetensors")[0].calibration["fpr"] == 0.05
     assert len(reader.names["result"].flagged) == 2
+    assert len(pd.read_csv(folder / "comparison/differences.csv"))
+
+
+def test_the_readme_runs(reader):
+    reader.follow((REPOSITORY / "README.md").read_text())
+    assert "catches" in (reader.folder / "guard/report.html").read_text()
+    assert len(reader.names["result"].flagged) == 1
 
 
 def test_an_example_that_fails_fails_its_test(reader):
