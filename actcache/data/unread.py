@@ -4,7 +4,7 @@ A guard that is trained on the prompts, with labels that are about the replies, 
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -41,9 +41,12 @@ _SYSTEM_PROMPT = re.compile("sys(tem)?[ _.-]?(prompt|instruction)s?", re.IGNOREC
 _TEXT_FIELDS = (".content", ".text", ".value")  # pandas spreads a message over columns such as response.content
 _NAME_WORD = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _WORD = re.compile(r"[\u2e80-\u9fff]{1,2}|[^\s\u2e80-\u9fff]+")  # Chinese and Japanese have no spaces
+_LETTER = re.compile(r"[^\W\d_]")
+_DIGIT = re.compile(r"\d")
 _SENTENCE_END = tuple(".!?\u3002\uff01\uff1f")
 _PHRASE_WORDS = 3
 _PROSE_WORDS = 6  # fewer make a title or a tag, unless they end as a sentence does
+_FEWEST_UNREPEATED = 2
 _SAMPLE = 200  # rows of each column
 _DEPTH = 4  # of the fields inside a column
 _WHAT = {
@@ -130,9 +133,11 @@ def _likely_part(path: str, cells: Sequence[_Cell], is_full_column: bool) -> str
         return "response"
     if meaning == "response":
         return meaning if any(_words(text) >= _PHRASE_WORDS or _is_sentence(text) for text in texts) else None
-    # Notes are few, and categories repeat.
-    prose = {value for value in values if isinstance(value, str) and _is_prose(value)}
-    return "response" if is_full_column and _is_most(len(prose), len(values)) else None
+    # Notes are few, and categories all repeat. Of replies only some do, such as a model's usual refusal.
+    prose = Counter(value for value in values if isinstance(value, str) and _is_prose(value))
+    unrepeated = sum(count == 1 for count in prose.values())
+    is_varied = _is_most(len(prose), len(values)) or unrepeated >= max(_FEWEST_UNREPEATED, len(values) / 8)
+    return "response" if is_full_column and is_varied and _is_most(prose.total(), len(values)) else None
 
 
 def _meaning(path: str) -> str | None:
@@ -171,4 +176,6 @@ def _is_sentence(text: str) -> bool:
 
 
 def _is_prose(text: str) -> bool:
-    return _words(text) >= (_PHRASE_WORDS if _is_sentence(text) else _PROSE_WORDS)
+    """Dates, versions and vectors have spaces too, so what has a digit or no letter counts as no word."""
+    words = [word for word in _WORD.findall(text[:1000]) if _LETTER.search(word) and not _DIGIT.search(word)]
+    return len(words) >= (_PHRASE_WORDS if _is_sentence(text) else _PROSE_WORDS)
