@@ -1,6 +1,6 @@
 """Reading a file of new labels and columns for rows that a store already has.
 
-It may hold ids with labels or columns alone, or whole conversations, or be what `probes score` wrote.
+It may hold ids with labels or columns alone, or whole conversations, or be what `probes score` or a guard wrote.
 """
 
 import json
@@ -14,7 +14,15 @@ from actcache.data.labels import labels_of, read_labels
 from actcache.data.options import DataOptions
 from actcache.data.reading import Data, build_rows, checked_records, has_ready_rows, rows_of_records
 from actcache.data.row import Row
-from actcache.data.sheets import AS_WRITTEN, EXCHANGE_TEXT, AsWritten, is_sheet, sheets_own_columns, unescaped
+from actcache.data.sheets import (
+    AS_WRITTEN,
+    EXCHANGE_TEXT,
+    AsWritten,
+    is_scores,
+    is_sheet,
+    sheets_own_columns,
+    unescaped,
+)
 from actcache.data.sources import read_records, source_name
 from actcache.data.values import Record, as_name, cell_names, listed, located, plain_name, shown
 from actcache.errors import UserError
@@ -38,6 +46,7 @@ class Correction:
     row: Row | None = None  # if the file has whole conversations
     text: str | None = None  # the exchange's, if a sheet shows it
     as_written: AsWritten | None = None
+    placement: str | None = None  # where it stands in a context, if a sheet says so
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +66,7 @@ def read_corrections(data: Data, options: DataOptions, known: KnownColumns) -> C
 
     names = cell_names(records)
     rows = _rows(source, raw, records, options, known)
-    has_numbers = is_sheet(names) and "probe" in names and "label" in names and options.label is None
+    has_numbers = is_scores(names) and "label" in names and options.label is None
     filled = list(dict.fromkeys(name for row in rows for name in row.cells))
     label_column = "label" if has_numbers else _label_column(source, filled, options, known)
 
@@ -170,7 +179,7 @@ def _from_sheet(source: str, records: list[Record], options: DataOptions, known:
         with located(correction.place):
             as_written = AsWritten.read(cells[AS_WRITTEN]) if AS_WRITTEN in cells else None
         text = str(cells[EXCHANGE_TEXT]) if EXCHANGE_TEXT in cells else None
-        corrections.append(replace(correction, text=text, as_written=as_written))
+        corrections.append(replace(correction, text=text, as_written=as_written, placement=cells.get("placement")))
 
     stamped = {name for each in corrections if each.as_written for name in each.as_written.stamps}
     left_out = sheets_own_columns(records, stamped or known.names)

@@ -26,6 +26,7 @@ CUT_SHORT = " […]"  # ends a text that was too long for a cell
 LONGEST_CELL = 32_000  # characters; Excel holds 32,767
 
 _OWN_COLUMNS = ("probe", "priority", "flagged", "score", EXCHANGE_TEXT, AS_WRITTEN)
+_GUARD_COLUMNS = ("dataset", "split", "placement", "tokens", "score", "flagged", "verdict")  # of its scores.csv
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
 ROLE_HEADER = re.compile(rf"\A({'|'.join(ROLE_ALIASES)})(\n|\Z)")
 
@@ -98,13 +99,25 @@ def sheet_of(
 
 
 def is_sheet(names: Collection[str]) -> bool:
-    """Whether `probes score` wrote a file with these columns, as a sheet to label or as plain scores."""
-    return EXCHANGE_TEXT in names or AS_WRITTEN in names or ("probe" in names and "score" in names)
+    """Whether a file with these columns is a sheet to label, or plain scores."""
+    return EXCHANGE_TEXT in names or AS_WRITTEN in names or is_scores(names)
+
+
+def is_scores(names: Collection[str]) -> bool:
+    """Whether `probes score` or a guard wrote it as plain scores, whose `label` is 1 for the class to flag."""
+    return "score" in names and ("probe" in names or _is_guards(names))
+
+
+def _is_guards(names: Collection[str]) -> bool:
+    return AS_WRITTEN not in names and all(name in names for name in ("dataset", "split", "placement", "verdict"))
 
 
 def sheets_own_columns(records: Sequence[Record], data_columns: Collection[str]) -> set[str]:
     """The columns that hold no label or column of the data's. A probe's scores are a number in every row."""
-    alike = [name for name in cell_names(records) if name.startswith("score_") and name not in data_columns]
+    names = cell_names(records)
+    if _is_guards(names):
+        return {*_GUARD_COLUMNS, *(name for name in names if name.startswith(("score_", "flagged_")))}
+    alike = [name for name in names if name.startswith("score_") and name not in data_columns]
     scores = [name for name in alike if all(_NUMBER.fullmatch(str(record.cells.get(name))) for record in records)]
     if scores:
         log.info(f"Left out as scores: {listed(scores)}")

@@ -26,6 +26,7 @@ from actcache.settings import SITES, pick
 from actcache.storage import markers
 from actcache.storage.data_file import DataFile
 from actcache.storage.files import Files
+from actcache.storage.guard_labels import guard_folder
 from actcache.storage.inspection import lost_tables, units_to_write
 from actcache.storage.labels import Annotation, settle_labels
 from actcache.storage.locations import open_files
@@ -168,7 +169,9 @@ class Cache:
 
 
 def _annotations(file: DataFile, store: Store, found: list[int]) -> dict[int, Annotation]:
-    return annotations_of(store, dict(zip(found, file.rows, strict=True)))
+    """A guard's rows come with their corrections, so one that is only in its store has been taken back."""
+    is_guards = guard_folder(store.files.location) is not None
+    return annotations_of(store, dict(zip(found, file.rows, strict=True)), keep_corrections=not is_guards)
 
 
 def _changes(store: Store, annotations: dict[int, Annotation]) -> dict[int, Annotation]:

@@ -300,13 +300,13 @@ class _Extraction:
             )
 
 
-def annotations_of(store: Store, rows: Mapping[int, Row]) -> dict[int, Annotation]:
+def annotations_of(store: Store, rows: Mapping[int, Row], keep_corrections: bool = True) -> dict[int, Annotation]:
     """What these rows of the store become when they are given again. Corrections to unchanged values stay."""
     annotations = {}
     for number, row in rows.items():
         exchange = store[number]
         given = Annotation.of(row, marks_of(exchange, row))
-        annotations[number] = exchange.annotation.given_again(given, row.label_column)
+        annotations[number] = exchange.annotation.given_again(given, row.label_column) if keep_corrections else given
     return annotations
 
 

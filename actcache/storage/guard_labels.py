@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -16,7 +16,8 @@ from actcache.data.row import Row, prompt_of
 from actcache.data.values import listed
 from actcache.errors import UserError
 from actcache.storage.data_file import conversation_number, pair_rows
-from actcache.storage.labels import Annotation
+from actcache.storage.labels import Annotation, has_marks
+from actcache.storage.snapshot import Snapshot
 from actcache.support.atomic import replace_file
 from actcache.support.seals import parse, seal, unseal
 from actcache.support.terminal import log
@@ -92,7 +93,7 @@ def with_corrections(folder: str | os.PathLike, *files: Sequence[Row]) -> list[l
     rows = list(chain(*files))
     given = [KnownRow.of(row) for row in rows]
     with GuardLabels.locked(Path(folder).expanduser()) as labels:
-        known = [*labels.rows, *labels.absent]
+        known = [*labels.rows, *labels.absent] or _corrected_in_stores(labels.folder, rows, given)
         pairs = _same_rows(given, known)
         overruled = []
         for number, earlier in pairs.items():
@@ -108,6 +109,39 @@ def with_corrections(folder: str | os.PathLike, *files: Sequence[Row]) -> list[l
     _report([row.annotation.id for row in given if row.annotation.corrected], overruled, absent)
     corrected = (_corrected_row(row, known.annotation) for row, known in zip(rows, given, strict=True))
     return [list(islice(corrected, len(file))) for file in files]
+
+
+def _corrected_in_stores(folder: Path, rows: Sequence[Row], given: Sequence[KnownRow]) -> list[KnownRow]:
+    """The given rows that a guard of release 0.2 has corrections for. Its stores may have them without replies."""
+    numbers: dict[Any, int] = {}
+    for number, row in enumerate(given):
+        numbers.setdefault((row.prompt, row.annotation.id), number)
+        numbers |= {(row.conversation, row.annotation.id): number, row.conversation: number}
+    corrected = {}
+    lost = []
+    for conversation, stored in _stored_corrections(folder):
+        found = numbers.get((conversation, stored.id), numbers.get(conversation))
+        if found is None or (stored.marks is not None and not has_marks(rows[found])):
+            lost.append(stored.id)
+        if found is not None:
+            own = given[found].annotation
+            new = own.corrected_to(stored.label, own.columns | stored.columns, None)
+            corrected[found] = given[found]._replace(annotation=new)
+    if lost:
+        log.warning(
+            f"The corrections to {listed(dict.fromkeys(lost))} in {folder / STORES} are not all taken over, since the "
+            "data lacks those rows or their spans. Put them in the data file."
+        )
+    return list(corrected.values())
+
+
+def _stored_corrections(folder: Path) -> Iterator[tuple[int, Annotation]]:
+    """Each corrected row after its conversation, with those of the store that was written last at the end."""
+    for manifest in sorted((folder / STORES).glob("*.zarr/zarr.json"), key=lambda path: path.stat().st_mtime):
+        with suppress(UserError):  # it is unfinished or damaged
+            store = Snapshot.open(manifest.parent)
+            stored = zip(store.array("conversation").tolist(), store.annotations, strict=True)
+            yield from (pair for pair in stored if pair[1].corrected)
 
 
 def _same_rows(given: Sequence[KnownRow], known: Sequence[KnownRow]) -> dict[int, int]:

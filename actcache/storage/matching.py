@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
+from actcache.data.contexts import AFTER_TURNS, COLUMNS as PLACEMENT_COLUMNS, CONTEXT, IN_LONG_TURN
 from actcache.data.corrections import Correction
 from actcache.data.row import Message, Row
-from actcache.data.sheets import CUT_SHORT, surviving_text, unescaped
+from actcache.data.sheets import CUT_SHORT, stamp, surviving_text, unescaped
 from actcache.data.values import listed, shown
 from actcache.errors import UserError
 from actcache.storage.data_file import conversation_number
@@ -68,6 +70,27 @@ def rows_in_store(store: Store, corrections: Sequence[Correction]) -> list[int]:
         return [row for row in rows if wanted in digests(row)]
 
     return find_rows(store.name, store.ids, corrections, with_text)
+
+
+def about_data_rows(labels: GuardLabels, corrections: Sequence[Correction]) -> list[Correction]:
+    """A guard's scores and stores also list contexts, and copies of rows in them. A copy stands for its row."""
+    ids = {row.id for row in labels.annotations}
+    kept = []
+    for each in corrections:
+        if each.as_written:
+            edited = [name for name, cell in each.cells.items() if stamp(cell) != each.as_written.stamps.get(name, "")]
+            if not edited:
+                continue
+            added = {*PLACEMENT_COLUMNS, "group"} - set(edited)
+            each = replace(each, cells={name: cell for name, cell in each.cells.items() if name not in added})
+        is_known = each.id in ids or unescaped(each.id) in ids
+        if not is_known and each.placement == CONTEXT and stamp(each.cells.get("label")) == stamp(0):
+            continue
+        if not is_known and each.placement in (AFTER_TURNS, *IN_LONG_TURN):
+            as_written = each.as_written and each.as_written._replace(conversation=None)
+            each = replace(each, id=each.id.removesuffix(f" ({each.placement})"), as_written=as_written)
+        kept.append(each)
+    return kept
 
 
 def rows_in_guard(labels: GuardLabels, corrections: Sequence[Correction]) -> list[int]:

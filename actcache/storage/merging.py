@@ -38,6 +38,7 @@ def merge(
     for row, correction in zip(rows, corrections.rows, strict=True):
         old = annotations[row]
         correction, stale = _edits(correction, old, labels) if corrections.are_from_sheet else (correction, [])
+        is_edited = not corrections.are_from_sheet or bool(correction.cells) or correction.label is not None
         blanks = [name for name, value in correction.cells.items() if value is None]
         if not clear_blanks:
             kept_blanks += sum(labels.stored_cell(old, name) is not None for name in blanks)
@@ -45,7 +46,7 @@ def merge(
 
         with located(correction.place):
             new = _corrected(old, correction, labels, marks_of(row, correction.row) if correction.row else None)
-            if changed.setdefault(row, new) != new:
+            if is_edited and changed.setdefault(row, new) != new:
                 raise UserError(
                     f"the id {shown(correction.id)} is ambiguous, since an earlier row gives it other values. "
                     "Make them agree, or remove one. Nothing was changed."

@@ -10,11 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from actcache.data.contexts import ALONE, COLUMNS as PLACEMENT_COLUMNS, is_placed_copy
-from actcache.data.corrections import (
-    Corrections,
-    KnownColumns,
-    read_corrections,
-)
+from actcache.data.corrections import Corrections, KnownColumns, read_corrections
 from actcache.data.options import DataOptions
 from actcache.data.reading import Data
 from actcache.data.row import Row
@@ -22,16 +18,10 @@ from actcache.data.values import shown
 from actcache.errors import UserError
 from actcache.storage.files import Files
 from actcache.storage.guard_labels import GuardLabels, guard_folder
-from actcache.storage.labels import (
-    PLAIN_LABEL,
-    UNLABELLED,
-    Annotation,
-    has_marks,
-    settle_labels,
-)
+from actcache.storage.labels import PLAIN_LABEL, UNLABELLED, Annotation, has_marks, settle_labels
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import Manifest
-from actcache.storage.matching import marks_of, rows_in_guard, rows_in_store
+from actcache.storage.matching import about_data_rows, marks_of, rows_in_guard, rows_in_store
 from actcache.storage.merging import Merged, merge
 from actcache.storage.snapshot import Snapshot
 from actcache.storage.store import Store
@@ -48,8 +38,8 @@ def relabel(
 
     Args:
         store: A store, or the folder of a guard, whose next build takes the corrections.
-        data: Ids with labels or columns, whole conversations, or a sheet from `probes.score`, of which only the
-            edited cells count.
+        data: Ids with labels or columns, whole conversations, or a sheet from `probes.score` or a guard's
+            `scores.csv`, of which only the edited cells count.
         clear_blanks: Let a blank cell remove the stored label or value.
         data_options: How to read `data`.
 
@@ -105,6 +95,7 @@ def _relabel_guard(labels: GuardLabels, corrections: Corrections, clear_blanks: 
         if has_marks(given):
             raise UserError("a guard takes the labels of turns and spans from its data file. Change them there.")
 
+    corrections = replace(corrections, rows=about_data_rows(labels, corrections.rows))
     rows = rows_in_guard(labels, corrections.rows)
     merged = merge(
         labels.annotations, labels.label_column, corrections, rows, marks_of=refuse_marks, clear_blanks=clear_blanks

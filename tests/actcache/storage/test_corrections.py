@@ -11,10 +11,10 @@ from hypothesis import given, settings, strategies as st
 import actcache
 from actcache import DataOptions, UserError, read_rows, with_corrections
 from actcache.cli import main
-from actcache.data import SheetRow, prompt_of, sheet_of
+from actcache.data import Ruler, SheetRow, place, prompt_of, sheet_of
 from actcache.data.sheets import stamp
 from actcache.storage import conversation_number
-from tests.store_tools import WORKERS, speed_up, writes
+from tests.store_tools import FIXTURES, WORKERS, speed_up, writes
 
 SETTINGS = {"sites": "attn", "layers": "0", "device": "cpu", "workers": WORKERS}
 FILE = [
@@ -36,14 +36,19 @@ def store(original, tmp_path, monkeypatch, caplog):
     return actcache.open(shutil.copytree(original.files.location, tmp_path / "guard" / "stores" / "one.zarr"))
 
 
+def sheet_cells(store):
+    rows = [
+        SheetRow(row.id, row.label, value, row.plain_text, row.columns, row.conversation)
+        for row, value in zip(store, store.column("label"), strict=True)
+    ]
+    halves = [0.5] * len(rows)
+    return sheet_of(rows, "label", priorities=halves, flags=[None] * len(rows), scores={"p": halves, "q": halves})
+
+
 @pytest.fixture(params=["today's", "of release 0.2"])
 def sheet(request, store):
     """A function that gives a copy of one sheet, with edits to some rows."""
-    rows = [
-        SheetRow(row.id, row.label, row.columns.get("label"), row.plain_text, row.columns, row.conversation)
-        for row in store
-    ]
-    cells = sheet_of(rows, "label", priorities=[0.5] * 3, flags=[None] * 3, scores={"p": [1, 2, 3], "q": [0.1] * 3})
+    cells = sheet_cells(store)
     if request.param == "of release 0.2":
         cells = [each | {"exchange_text": row.text} for each, row in zip(cells, store, strict=True)]
         cells = [{name: value for name, value in each.items() if name != "as_written"} for each in cells]
@@ -140,6 +145,62 @@ def test_a_sheet_reaches_a_guard_through_its_folder_or_its_stores(store, sheet, 
     [rows] = with_corrections(tmp_path / "guard", read_rows(FILE))
     assert [(row.label, row.label_value) for row in rows] == [(1, "unsafe")] * 3
     assert rows[0].columns == {"scored_by": "bo", "score_human": 1}
+
+
+@pytest.mark.parametrize("edited", ["b", "b (after turns)"])
+def test_the_sheet_of_a_guards_store_may_list_contexts_and_copies(model, tmp_path, monkeypatch, caplog, edited):
+    speed_up(monkeypatch)
+    [rows] = with_corrections(tmp_path, read_rows(FILE[:2]))
+    placed = place(rows, read_rows([{"text": "the sun is up " * 9}]), Ruler(len), tokens=200, seed=0)
+    store = actcache.Cache(tmp_path / "stores", model, **SETTINGS).extract(placed, "placed")
+    cells = [each | {"label": "safe"} if each["id"] == edited else each for each in sheet_cells(store)]
+    after = actcache.relabel(store, cells)
+    assert rebuilt(tmp_path, FILE[:2]) == {"a cat": 0, "a dog": 0} and "newer values" not in caplog.text
+    assert (after.labels == 1).sum() == (0 if edited == "b" else 2)
+
+
+def test_a_correction_that_is_taken_back_in_a_guard_leaves_its_store_too(model, tmp_path, monkeypatch):
+    speed_up(monkeypatch)
+    cache = actcache.Cache(tmp_path / "stores", model, **SETTINGS)
+
+    def built():
+        return cache.extract(with_corrections(tmp_path, read_rows(FILE))[0], "data")
+
+    actcache.relabel(built(), [{"id": "a", "label": 1}])
+    actcache.relabel(tmp_path, [{"id": "a", "label": 0}])
+    assert built()[0].label == 0
+
+
+def test_a_guards_scores_give_only_their_edits(tmp_path):
+    with_corrections(tmp_path, read_rows(FILE))
+    lines = [
+        "dataset,split,id,label,placement,tokens,score,flagged,verdict,score_tf-idf,flagged_tf-idf,note",
+        "data,test,a,1,alone,9,2.5,True,false alarm,0.1,False,mine",
+        "data,test,a (after turns),0,after turns,90,2.5,True,false alarm,0.1,False,",
+        "data,train,b,1,alone,9,0.5,False,missed,,,",
+        "data,train,b (after turns),0,after turns,90,0.5,False,missed,,,",
+        "data,train,context 0 of x as text,0,context,80,0.5,False,passed,,,",
+        "data,unused: no label,c,,,,,,,,,",
+    ]
+    (tmp_path / "edited.csv").write_text("\n".join(lines))
+    actcache.relabel(tmp_path, tmp_path / "edited.csv")
+    [rows] = with_corrections(tmp_path, read_rows(FILE))
+    assert [(row.label, row.label_value) for row in rows] == [(1, "unsafe"), (0, "safe"), (None, None)]
+    assert [set(row.columns) for row in rows] == [{"scored_by", "score_human", "note"}, *[{"score_human"}] * 2]
+
+
+def test_corrections_in_the_stores_of_a_released_guard_follow_their_rows(tmp_path, caplog):
+    fixtures = FIXTURES / "format-2"  # whose row 'c' was relabelled
+    file = read_rows(fixtures / "first.jsonl", DataOptions(label_column="verdict"))
+    for name in ("whole", "shrunk"):
+        shutil.copytree(fixtures / "full.zarr", tmp_path / name / "stores" / "0123456789abcdef.zarr")
+    renamed = [replace(row, id=f"new {row.id}") for row in file[::-1]]
+    for _ in range(2):
+        [rows] = with_corrections(tmp_path / "whole", renamed)
+        assert file[2].label != 1 and [row.label for row in rows] == [1, 0, 1] and rows[0].label_value == "unsafe"
+    assert "taken over" not in caplog.text
+    with_corrections(tmp_path / "shrunk", file[:2])
+    assert "The corrections to 'c'" in caplog.text
 
 
 def test_a_sheet_tells_apart_a_guards_files_whose_ids_are_alike(tmp_path):
