@@ -217,7 +217,8 @@ def test_a_second_round_costs_only_its_new_rows_and_keeps_splits_and_corrections
     out = tmp_path / "out"
     rows = prompts(220, 0)
     first, first_tokens = build(rows[:200])
-    (tmp_path / "sheet.csv").write_text("id,label\nr0-1,0\n")
+    scores = (out / "scores.csv").read_text()
+    (tmp_path / "sheet.csv").write_text(scores.replace(",r0-1,1,", ",r0-1,0,", 1))
     actcache.relabel(out, tmp_path / "sheet.csv")
     with pytest.raises(UserError, match="--overwrite"):
         build(rows[:200])
