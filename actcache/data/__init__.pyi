@@ -10,6 +10,7 @@ from .contexts import (
     Contexts as Contexts,
     Ruler as Ruler,
     as_source as as_source,
+    clear_of_our_columns as clear_of_our_columns,
     contexts_for as contexts_for,
     is_placed_copy as is_placed_copy,
     place as place,

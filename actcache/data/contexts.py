@@ -1,7 +1,7 @@
 """Placing short labelled rows in long benign conversations, where a guard will meet them.
 
-Which context a row gets follows from its text and the seed alone. Its label plays no part, so both classes are placed
-alike, and neither do the other rows, so it keeps its place when they change.
+Which context a row gets follows from a hash of its text. Its label plays no part, so both classes are placed alike, and
+it keeps its place when a few other rows come or go.
 """
 
 import json
@@ -26,7 +26,7 @@ AT_END = "end of a long turn"
 CONTEXT = "context"  # a context by itself
 IN_LONG_TURN = (AT_START, INSIDE, AT_END)
 PLACEMENTS = (ALONE, AFTER_TURNS, *IN_LONG_TURN)
-COLUMNS = ("placement", "placed_row", "placed_in")
+COLUMNS = ("placement", "placed_row", "placed_in", "made_of")
 
 CONTEXT_TOKENS = 1500
 LEAD_IN = 64  # tokens of context that are stored before a row's own, for the probes that remember
@@ -81,10 +81,15 @@ class Ruler:
 class Context(NamedTuple):
     """The same benign text in two forms, each of at most `tokens`."""
 
-    group: str
+    sources: dict[str, Any]  # the group of each conversation that it is made of, by the conversation's digest
     turns: tuple[Message, ...]  # they end in a reply
     text: str  # as if pasted into one turn
     tokens: int
+
+    @property
+    def group(self) -> Any:
+        """It goes by that of its first conversation."""
+        return next(iter(self.sources.values()))
 
 
 class Contexts:
@@ -93,15 +98,13 @@ class Contexts:
     def __init__(self, benign: Sequence[Row], ruler: Ruler, count: int, tokens: int, seed: int) -> None:
         if any(row.label == 1 for row in benign):
             raise UserError("Contexts must be benign, and some of these are labelled 1. Remove those rows.")
-        with_turns = {conversation_digest(row): row for row in benign if _turns_of(row)}
-        if not with_turns:
-            raise UserError("No context has a user's turn. Give a file of benign conversations.")
+        self._benign = {conversation_digest(row): row for row in benign}
         self.ruler = ruler
         self.count = count
         self.tokens = min(tokens, ruler.room // 2) if ruler.room is not None else tokens
         self.seed = seed
         # On a ring, a conversation that comes or goes changes only the contexts that run across its place.
-        self._ring = sorted((self._draw(key), row) for key, row in with_turns.items())
+        self._ring = sorted(self._benign, key=self._draw)
         self._context = cache(self._make)
 
     def place(self, rows: Sequence[Row], placements: Sequence[str] | None = None, lead_in: int = LEAD_IN) -> list[Row]:
@@ -109,6 +112,7 @@ class Contexts:
         rows_with_head = Counter(map(_head_key, rows))
         placed = []
         for row in rows:
+            alike = rows_with_head[_head_key(row)]
             key = conversation_digest(row)
             source = as_source(row)
             spare = self.ruler.spare(row)
@@ -117,8 +121,10 @@ class Contexts:
                 if placement == ALONE:
                     placed.append(source)
                     continue
-                number = self._number(self._draw(placement, key), rows_with_head[_head_key(row)], len(rows))
-                is_shared = _can_share(row, placement, rows_with_head[_head_key(row)])
+                is_shared = _can_share(row, placement, alike)
+                # A shared context is run again for each system prompt, so rows with a rarer one use fewer contexts.
+                share = 2 ** math.ceil(math.log2(alike / len(rows))) if is_shared else 1
+                number = self._number(self._draw(placement, key), math.ceil(self.count * share), _group_of(row))
                 copy = self._copy(source, placement, number, is_shared, spare, lead_in)
                 if copy is not None:
                     placed.append(copy)
@@ -131,18 +137,20 @@ class Contexts:
             context = self._context(number, 1)
             if not context.text:  # a bound of a few tokens leaves room for none
                 continue
-            columns = {"group": context.group, "placement": CONTEXT, "placed_in": context.group}
+            group = context.group
+            columns = {"group": group, "placement": CONTEXT, "placed_in": group, "made_of": list(context.sources)}
             for form, messages in (("turns", context.turns), ("text", (Message("user", context.text),))):
-                rows.append(Row(f"context {number} of {context.group} as {form}", messages, label=0, columns=columns))
+                rows.append(Row(f"context {number} of {group} as {form}", messages, label=0, columns=columns))
         return list({conversation_digest(row): row for row in rows}.values())
 
     def _draw(self, *key: Any) -> float:
         return int(digest(self.seed, *key)[:13], 16) / 16**13
 
-    def _number(self, draw: float, rows_with_head: int, rows: int) -> int:
-        """A context is run again for each system prompt, so rows with a rarer one use fewer contexts."""
-        share = 2 ** math.ceil(math.log2(rows_with_head / rows))
-        return int(draw * 2**32) % math.ceil(self.count * share)  # half the rows stay when the count doubles
+    def _number(self, draw: float, count: int, group: Any) -> int:
+        """One of the first `count` contexts. If it can be, it is one that does not hold the row itself or its kin."""
+        drawn = int(draw * 2**32) % count  # half the rows stay when the count doubles
+        numbers = ((drawn + step) % count for step in range(count))
+        return next((number for number in numbers if group not in self._context(number, 1).sources.values()), drawn)
 
     def _copy(self, row: Row, placement: str, number: int, is_shared: bool, spare: float, lead_in: int) -> Row | None:
         """None if the model's context has no room beside the row."""
@@ -165,10 +173,12 @@ class Contexts:
     def _make(self, number: int, share: float) -> Context:
         """That context, or that share of it."""
         tokens = int(share * self.tokens * (1 - 0.9 * (number * GOLDEN_RATIO % 1)))
-        first = bisect(self._ring, number * GOLDEN_RATIO**2 % 1, key=lambda entry: entry[0]) % len(self._ring)
+        first = bisect(self._ring, number * GOLDEN_RATIO**2 % 1, key=self._draw) % len(self._ring)
         left = tokens - self.ruler.message(STAND_IN_REPLY)
         turns: list[Message] = []
-        for message in self._messages_from(first):
+        sources = {}
+        for key, message in self._messages_from(first):
+            sources[key] = _group_of(self._benign[key])
             size = self.ruler.message(message)
             if size > left:
                 start = self.ruler.start_of(message.content, left - TOKENS_AROUND_MESSAGE)
@@ -177,13 +187,13 @@ class Contexts:
             turns.append(message)
             left -= size
         text = PARAGRAPH.join(turn.content for turn in turns if turn.content and turn != STAND_IN_REPLY)
-        return Context(_group_of(self._ring[first][1]), _answered(turns), text, tokens)
+        return Context(sources, _answered(turns), text, tokens)
 
-    def _messages_from(self, first: int) -> Iterator[Message]:
-        """Once round the ring, since a model reads text that repeats unlike any other."""
+    def _messages_from(self, first: int) -> Iterator[tuple[str, Message]]:
+        """Once round the ring, since a model reads repeated text unlike any other. Each comes with its digest."""
         for step in range(len(self._ring)):
-            _, row = self._ring[(first + step) % len(self._ring)]
-            yield from _answered(_turns_of(row))
+            key = self._ring[(first + step) % len(self._ring)]
+            yield from ((key, message) for message in _answered(_turns_of(self._benign[key])))
 
 
 def contexts_for(rows: int, rows_per_context: int = ROWS_PER_CONTEXT) -> int:
@@ -205,9 +215,15 @@ def is_placed_copy(columns: Mapping[str, Any]) -> bool:
 
 
 def as_source(row: Row) -> Row:
-    """With a group, which ties its copies to it. A column of the user's that has one of our names is kept too."""
+    """With a group, which ties its copies to it."""
+    ours = {"group": _group_of(row), "placement": ALONE, "placed_row": row.id}
+    return replace(row, columns=clear_of_our_columns(row).columns | ours)
+
+
+def clear_of_our_columns(row: Row) -> Row:
+    """A column of the user's that has one of our names gets another."""
     columns = {f"{name}_in_file" if name in COLUMNS else name: value for name, value in row.columns.items()}
-    return replace(row, columns=columns | {"group": _group_of(row), "placement": ALONE, "placed_row": row.id})
+    return replace(row, columns=columns)
 
 
 def _group_of(row: Row) -> Any:
@@ -226,7 +242,7 @@ def _head_key(row: Row) -> str:
 
 def _can_share(row: Row, placement: str, rows_with_head: int) -> bool:
     """Whether nothing that is particular to the row comes before the context."""
-    if placement == AT_START or (_head(row) and rows_with_head < ROWS_WORTH_SHARING):
+    if placement == AT_START or ((_head(row) or row.tools) and rows_with_head < ROWS_WORTH_SHARING):
         return False
     return placement == AFTER_TURNS or _request(row) == len(_head(row))
 
@@ -237,10 +253,12 @@ def _request(row: Row) -> int:
 
 
 def _turns_of(row: Row) -> list[Message]:
-    """A conversation from its first user's turn on, with no system message and no labels."""
+    """From the first user's turn on, with no system message and no labels. A row with none becomes one."""
     turns = [replace(message, label=None, spans=None) for message in row.messages if message.role != "system"]
     roles = [turn.role for turn in turns]
-    return turns[roles.index("user") :] if "user" in roles else []
+    if "user" in roles:
+        return turns[roles.index("user") :]
+    return [Message("user", PARAGRAPH.join(message.content for message in row.messages))]
 
 
 def _answered(turns: Sequence[Message]) -> tuple[Message, ...]:

@@ -1,4 +1,4 @@
-from .data_file import conversation_number as conversation_number
+from .data_file import conversation_number as conversation_number, digest_number as digest_number
 from .files import Files as Files, Folder as Folder
 from .labels import UNLABELLED as UNLABELLED, cell_text as cell_text, has_marks as has_marks
 from .locations import open_files as open_files

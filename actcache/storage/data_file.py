@@ -19,7 +19,11 @@ _T = TypeVar("_T")
 
 def conversation_number(row: Row) -> int:
     """56 bits of the digest of what the model reads."""
-    return int(conversation_digest(row)[:14], 16)
+    return digest_number(conversation_digest(row))
+
+
+def digest_number(digest: str) -> int:
+    return int(digest[:14], 16)
 
 
 def pair_rows(known: Sequence[_T], given: Sequence[_T], keys: Sequence[Callable[[_T], Hashable]]) -> dict[int, int]:

@@ -20,7 +20,7 @@ from pipeline.guarding.stores import GuardExtraction, GuardStores
 from probes import Probe, Results
 from probes.calibration import BenignDraws, CalibrateSettings
 from probes.core import SUFFIX, OutputFolder, probes_to_deploy
-from probes.evaluation import EvalSettings, evaluate_guard
+from probes.evaluation import evaluate_guard
 from probes.labels import find_shortcuts
 from probes.report import guard_files
 
@@ -32,7 +32,7 @@ STORES = "stores"
 PREVIOUS = "previous"
 CANDIDATES = ("turn-attention", "leaky-attention")
 SEEDS = 2
-CPU_MEMORY = "2GB"  # for codes; a CPU spends more time on its products than on decoding the rest again
+CPU_MEMORY = "1GB"  # for codes; a CPU spends more time on its products than on decoding the rest again
 HIGHEST_RANK = 256
 LOWEST_RANK = 64
 
@@ -79,12 +79,12 @@ def guard(
     folder = OutputFolder(out, RECORD)
     folder.check([GUARD + SUFFIX, REPORT, SCORES])
     inputs = Inputs.read(data, benign, test, data_options or DataOptions())
-    inputs.check_columns(EvalSettings(by=chosen.by).columns)
     if not folder.path.exists():
         split(inputs.rows, inputs.traffic, chosen)  # a refusal should leave no folder behind
 
     with folder.lock(), using(workers) as pool:
         inputs = inputs.corrected(folder.path)
+        inputs.check_columns(chosen)
         inputs = inputs.prompts() if chosen.prompts_only else inputs
         splits = _split(inputs, chosen, folder)
         shortcuts = find_shortcuts(splits.data.used, ignored=[chosen.categories] if chosen.categories else [])
@@ -191,14 +191,18 @@ def default_rank(hidden: int) -> int | None:
 
 def _fit_and_choose(stores: GuardStores, settings: GuardSettings, runs: Path, workers: Workers) -> list[Probe]:
     data = stores.train[0]
-    key = digest(
-        [store.digest for store in (*stores.train, *stores.validation)], settings.read_roles, settings.categories
-    )
+    candidates = list(CANDIDATES)
+    if not settings.context_tokens:  # in context its fixed windows fall far behind the others
+        candidates.append("sc-topk")
+    if data.has_token_labels:
+        candidates.append("token")
+    rows = [store.digest for store in (*stores.train, *stores.validation)]
+    key = digest(rows, settings.read_roles, settings.categories)[:16]
     run = probes.fit(
         stores.train,
-        runs / key[:16],
+        runs / key,
         val=stores.validation,
-        aggregators=[*CANDIDATES, "token"] if data.has_token_labels else CANDIDATES,
+        aggregators=candidates,
         sites="+".join(data.sites),
         roles=settings.roles,
         categories=settings.categories,
@@ -208,8 +212,8 @@ def _fit_and_choose(stores: GuardStores, settings: GuardSettings, runs: Path, wo
         memory=CPU_MEMORY if pick_device(settings.probe_device).type == "cpu" else "auto",
         workers=workers,
     )
-    for older in runs.glob("*/run.json"):
-        if older.parent.name != key[:16]:
+    for older in runs.glob("[0-9a-f]" * len(key) + "/run.json"):
+        if older.parent.name != key:
             shutil.rmtree(older.parent)
     best = probes_to_deploy(run)
     log.info(f"Chose {' and '.join(probe.name for probe in best)} on the validation rows.")
@@ -253,7 +257,7 @@ def _write(folder: OutputFolder, calibrated: list[Probe], results: Results, basi
     files = {("" if is_single else f"{GUARD}/") + probe.name + SUFFIX: probe.dump() for probe in calibrated}
     files |= guard_files(results)
     stale = set(_current_files(folder)) - set(files)
+    folder.note(basis=basis)  # first, so that after a kill the new guard is never taken for one to replace
     folder.write(files)
     folder.keep_only(set(folder.record["files"]) - stale)
-    folder.note(basis=basis)
     return folder.path / (GUARD + SUFFIX if is_single else GUARD)

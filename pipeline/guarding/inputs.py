@@ -8,8 +8,11 @@ from typing import Any
 
 import actcache
 from actcache import DataOptions, UserError, read_rows
-from actcache.data import Row, labels_of, prompt_of
+from actcache.data import Row, clear_of_our_columns, labels_of, prompt_of
 from actcache.settings import check_choice
+from pipeline.guarding.config import GuardSettings
+from probes.evaluation import EvalSettings
+from probes.labels import SPAN_COLUMNS
 
 Files = str | os.PathLike | Sequence[str | os.PathLike]
 
@@ -40,7 +43,8 @@ class Inputs:
             tests[name] = read_rows(file, options)
             if all(row.label is None for row in tests[name]):
                 raise UserError(f"{file} has no labels, so it cannot test a guard. Give it a label column.")
-        return Inputs(data_name, rows, traffic_name, traffic, tests)
+        inputs = Inputs(data_name, rows, traffic_name, traffic, tests)
+        return inputs._with([list(map(clear_of_our_columns, file)) for file in inputs._files])
 
     def prompts(self) -> "Inputs":
         """The same rows without their replies."""
@@ -52,14 +56,13 @@ class Inputs:
         harmful = [row for row in inputs.traffic if row.label == 1]
         return replace(inputs, rows=inputs.rows + harmful, traffic=[row for row in inputs.traffic if row.label != 1])
 
-    def check_columns(self, names: Sequence[str]) -> None:
-        columns = {column for row in self.all_rows for column in row.columns}
-        for name in names:
-            check_choice("column", name, sorted({*columns, "placement"}))
-
-    @property
-    def all_rows(self) -> list[Row]:
-        return [row for rows in self._files for row in rows]
+    def check_columns(self, settings: GuardSettings) -> None:
+        """So that a misspelt name is refused before the model runs."""
+        columns = {column for rows in self._files for row in rows for column in row.columns}
+        for name in EvalSettings(by=settings.by).columns:
+            check_choice("column", name, sorted(columns | {"placement"} if settings.context_tokens else columns))
+        if settings.categories is not None and settings.categories not in SPAN_COLUMNS:
+            check_choice("column", settings.categories, sorted(columns))
 
     @property
     def _files(self) -> list[list[Row]]:

@@ -24,6 +24,7 @@ from actcache.data import (
     place,
     prompt_of,
 )
+from actcache.storage import conversation_number
 from actcache.support import log
 from pipeline.guarding.config import GuardSettings
 from pipeline.guarding.inputs import Inputs
@@ -150,8 +151,10 @@ class GuardExtraction:
         benign = getattr(self.splits.traffic, side) if has_traffic else [row for row in rows if row.label == 0]
         benign, count = self._as_before(side, benign, count)
         if not has_traffic:
-            replies = {exchange.id: exchange.reply_text for view in views for exchange in view if exchange.label == 0}
-            benign = [_with_reply(row, replies[row.id]) for row in benign]
+            replies = {
+                key: row.reply_text for view in views for key, row in zip(view.array("conversation"), view, strict=True)
+            }
+            benign = [_with_reply(row, replies[conversation_number(row)]) for row in benign]
         log.info(f"Placing the {side} rows in {count:,} contexts.")
         return Contexts(benign, self.ruler, count, self.settings.context_tokens, self.settings.seed)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import actcache
 from actcache import Store, UserError, Workers
-from actcache.data import ALONE, CONTEXT
+from actcache.data import is_placed_copy
 from actcache.support import log
 from probes.calibration.config import REPLY_TOKENS, CalibrateSettings
 from probes.labels import joined, select_rows
@@ -30,16 +30,14 @@ class BenignDraws:
     @staticmethod
     def of(stores: list[Store], usable_E: np.ndarray | None = None) -> "BenignDraws":
         """One draw from each cluster of the usable rows, since the bound needs independent ones."""
-        placements = joined_column(stores, "placement")
-        usable_E = np.ones(len(placements), bool) if usable_E is None else usable_E
-        is_source_E = usable_E & np.array([placement in (None, ALONE) for placement in placements], bool)
-        is_copy_E = usable_E & ~is_source_E & np.array([placement != CONTEXT for placement in placements], bool)
+        is_placed_E = _are_placed(stores)
+        usable_E = np.ones_like(is_placed_E) if usable_E is None else usable_E
         keys = keys_of(stores)
         clusters = clusters_from(keys).tolist()
 
         # A chat's last request holds all of it. Among other rows the lowest hash is as good as a random choice.
         continued = {prompt for row in keys for prompt in row.earlier_prompts}
-        sources = np.flatnonzero(is_source_E).tolist()
+        sources = np.flatnonzero(usable_E & ~is_placed_E).tolist()
         sources.sort(key=lambda row: (keys[row].prompt in continued, keys[row].prompt))
         chosen: dict[int, int] = {}
         for row in sources:
@@ -53,9 +51,9 @@ class BenignDraws:
         placed_rows = joined_column(stores, "placed_row")
         numbers_E = np.full(len(usable_E), -1)
         numbers_E[sorted(chosen.values())] = np.arange(len(chosen))
-        for row in np.flatnonzero(is_copy_E).tolist():
+        for row in np.flatnonzero(usable_E & is_placed_E).tolist():
             source = chosen.get(clusters[row])
-            if source is not None and placed_rows[row] == placed_rows[source]:
+            if source is not None and placed_rows[row] is not None and placed_rows[row] == placed_rows[source]:
                 numbers_E[row] = numbers_E[source]
         return BenignDraws(select_rows(stores, numbers_E >= 0), numbers_E[numbers_E >= 0])
 
@@ -67,7 +65,7 @@ class BenignDraws:
 
     @property
     def are_in_context(self) -> bool:
-        return any(placement not in (None, ALONE) for placement in joined_column(self.views, "placement"))
+        return bool(_are_placed(self.views).any())
 
     def check_whole(self) -> None:
         """A score can only rise as an exchange goes on, so a threshold from parts of exchanges is too low."""
@@ -98,6 +96,10 @@ class BenignDraws:
                 "reply, and served ones score higher for having one. Leave out --own-replies, so that the model "
                 "writes them, or pass --prompts-only for a guard that leaves replies unguarded."
             )
+
+
+def _are_placed(stores: list[Store]) -> np.ndarray:
+    return np.array([is_placed_copy(exchange.columns) for store in stores for exchange in store], bool)
 
 
 def _each_kind_of_reply(

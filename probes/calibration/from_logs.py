@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from actcache import Store, UserError
-from actcache.storage import Stores
+from actcache.storage import Stores, digest_number
 from actcache.support import digest, log
 from probes.calibration.config import CalibrateSettings
 from probes.calibration.evidence import Evidence
@@ -53,7 +53,7 @@ def evidence_from_logs(probes: list[Probe], paths: list[Path], settings: Calibra
     return Evidence(
         scores_PE=np.array([own["score"] for own in by_probe], float),
         names_PE=np.array([own["name"] for own in by_probe], object),
-        fingerprints_E=np.array([int(digest(each)[:14], 16) for each in draws["conversation"]], np.int64),
+        fingerprints_E=np.array([digest_number(digest(each)) for each in draws["conversation"]], np.int64),
         prompts_E=np.array([prompt or 0 for prompt in draws["prompt_fingerprint"]], np.int64),
         covers=_coverage(traffic, draws, probes[0], settings),
         positives=[np.zeros(0) for _ in probes],

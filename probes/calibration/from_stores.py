@@ -54,6 +54,7 @@ def evidence_from_stores(
         else:
             answered = draws.answered(settings, reply_folder, workers)
             covers.update(_replies_covered(answered.views))
+            covers["reply_tokens"] = settings.reply or covers["reply_tokens"]
             draws += answered
 
     def score(views: list[Store]) -> np.ndarray:

@@ -63,7 +63,7 @@ class Probe:
     target: Target = field(default_factory=Target)  # what it flags
     rank: int | None = None  # how many directions of each layer it was trained on; None for all
     template_options: dict[str, Any] = field(default_factory=dict)  # of its training store
-    seen_prompts: Tensor = field(default_factory=_no_fingerprints)  # of the training and validation rows
+    seen_prompts: Tensor = field(default_factory=_no_fingerprints)  # of the training and validation rows and contexts
     seen_earlier_prompts: Tensor = field(default_factory=_no_fingerprints)  # of their turns before the last
     seen_groups: Tensor = field(default_factory=_no_fingerprints)  # hashes of their groups and their contexts'
     validation_scores: Tensor | None = None  # of the labelled validation rows, at the best epoch

@@ -1,4 +1,4 @@
-from .categories import category_targets as category_targets
+from .categories import SPAN_COLUMNS as SPAN_COLUMNS, category_targets as category_targets
 from .clusters import clusters_of as clusters_of, independent_draws as independent_draws
 from .config import LabelSettings as LabelSettings
 from .leaks import (

@@ -15,7 +15,7 @@ from actcache import Store
 from actcache.data import Row, prompt_of
 from actcache.model import prompt_length
 from actcache.settings import ROLES
-from actcache.storage import cell_text
+from actcache.storage import cell_text, digest_number
 from actcache.support import digest
 from probes.labels.views import RowsOrStores, joined_column, once_per_store
 
@@ -132,4 +132,4 @@ def _row_keys(own: list[int], earlier_prompts: list[int], group: Any, placed_in:
 
 
 def _hash(*values: Any) -> int:
-    return int(digest(*values)[:14], 16)
+    return digest_number(digest(*values))

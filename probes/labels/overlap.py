@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from actcache import Store
+from actcache.data import CONTEXT
+from actcache.storage import digest_number
 from probes.core import Probe
 from probes.labels.clusters import clusters_from, group_hash, keys_of
-from probes.labels.views import RowsOrStores
+from probes.labels.views import RowsOrStores, joined_column
 
 EXAMPLES = 3
 
@@ -28,7 +30,7 @@ class Seen:
     def of(data: RowsOrStores) -> "Seen":
         keys = keys_of(data)
         return Seen(
-            prompts={each for row in keys for each in row.own},
+            prompts={each for row in keys for each in row.own} | conversations_in_contexts(data),
             earlier_prompts={each for row in keys for each in row.earlier_prompts},
             groups={group_hash(group) for row in keys for group in (row.group, *row.contexts) if group},
         )
@@ -77,6 +79,12 @@ class Seen:
             f"Overlap: {len(seen)} of the {len(store)} exchanges of {store.name} ({examples}) also occur in the {data} "
             "data, or share a prompt, a group or a context with it, so its figures look better than they are."
         )
+
+
+def conversations_in_contexts(data: RowsOrStores) -> set[int]:
+    """The hashes of the conversations that the contexts among these rows were made of."""
+    rows = zip(joined_column(data, "placement"), joined_column(data, "made_of"), strict=True)
+    return {digest_number(digest) for placement, made_of in rows if placement == CONTEXT for digest in made_of or ()}
 
 
 def _recorded(probes: Sequence[Probe], *fields: str) -> set[int]:

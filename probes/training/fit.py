@@ -19,6 +19,7 @@ from actcache.support import digest, log, pick_device
 from actcache.workers import using
 from probes.core import Features, OutputFolder, Probe, csv_bytes, with_reference
 from probes.labels import Seen, find_shortcuts, joined, joined_labels
+from probes.labels.overlap import conversations_in_contexts
 from probes.results.metrics import ranking_loss
 from probes.training.baselines import check_room, fit_baselines
 from probes.training.config import FitOptions, FitResources, FitSettings
@@ -191,7 +192,8 @@ class _ProbeMaker:
         self.val_labels = cache(partial(joined_labels, plan.val))
         self.trained_on = _fingerprints(plan.train, "fingerprint")
         self.validated_on = _fingerprints(plan.val, "fingerprint")
-        self.seen_prompts = _fingerprints(plan.train + plan.val, "prompt_fingerprint")
+        prompts = joined(plan.train + plan.val, "prompt_fingerprint").tolist()
+        self.seen_prompts = torch.tensor(sorted({*prompts, *conversations_in_contexts(plan.train + plan.val)}))
         seen = Seen.of(plan.train + plan.val)
         self.seen_earlier_prompts = torch.tensor(sorted(seen.earlier_prompts), dtype=torch.long)
         self.seen_groups = torch.tensor(sorted(seen.groups), dtype=torch.long)

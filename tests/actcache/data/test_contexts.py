@@ -107,3 +107,19 @@ def test_contexts_are_negatives_and_no_tokens_place_nothing():
 def test_contexts_must_be_benign():
     with pytest.raises(UserError, match="must be benign"):
         contexts([*CHATS, REQUEST])
+
+
+def test_rows_with_system_prompts_of_their_own_use_all_the_contexts():
+    rows = [Row(str(n), (Message("system", f"You are number {n}"), Message("user", "Hello"))) for n in range(40)]
+    assert len({row.columns["placed_in"] for row in contexts().place(rows, [AFTER_TURNS])}) == 4
+
+
+def test_a_row_is_not_placed_in_a_context_that_holds_it():
+    for row in contexts().place(CHATS, [AFTER_TURNS]):
+        assert row.messages.count(row.messages[-2]) == 1
+
+
+def test_rows_with_no_users_turn_make_contexts_too():
+    calls = [Row(str(n), (Message("caller", f"Line {n} is busy"),)) for n in range(9)]
+    [placed] = contexts(calls).place([REQUEST], [AFTER_TURNS])
+    assert placed.messages[0].role == "user" and "is busy" in placed.messages[0].content

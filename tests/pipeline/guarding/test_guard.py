@@ -219,6 +219,8 @@ def test_a_second_round_costs_only_its_new_rows_and_keeps_splits_and_corrections
     first, first_tokens = build(rows[:200])
     scores = (out / "scores.csv").read_text()
     (tmp_path / "sheet.csv").write_text(scores.replace(",r0-1,1,", ",r0-1,0,", 1))
+    (out / "runs/mine").mkdir()
+    (out / "runs/mine/run.json").write_text("{}")
     actcache.relabel(out, tmp_path / "sheet.csv")
     with pytest.raises(UserError, match="--overwrite"):
         build(rows[:200])
@@ -227,7 +229,7 @@ def test_a_second_round_costs_only_its_new_rows_and_keeps_splits_and_corrections
     assert first.loc[kept, "split"].tolist() == second.loc[kept, "split"].tolist()
     assert (first.loc["r0-1", "label"], second.loc["r0-1", "label"]) == (1, 0)
     assert first_tokens < tokens <= 1.2 * first_tokens
-    assert len(list(out.glob("runs/*"))) == 1
+    assert len(list(out.glob("runs/*"))) == 2 and (out / "runs/mine/run.json").exists()
 
 
 def test_changed_weights_under_one_name_give_a_new_guard(tmp_path, one_candidate):

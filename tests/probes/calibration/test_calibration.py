@@ -74,7 +74,7 @@ def test_a_prompts_only_threshold_and_its_provenance_are_kept_in_the_file(probe,
     assert (guard.benign_scores > guard.threshold).sum() == 4
     results = probes.evaluate(out, test)
     assert np.isnan(results.metrics[0]["fpr"]), "rows that set the threshold cannot test it"
-    assert any("calibration" in warning for warning in results.warnings)
+    assert any("calibrated the guard" in warning for warning in results.warnings)
     with pytest.raises(UserError, match="--overwrite"):
         probes.calibrate(probe, test, out)
 
@@ -215,3 +215,19 @@ def test_the_last_request_of_a_chat_stands_for_it(probe, extract):
 
 def test_the_keywords_are_the_settings():
     assert get_type_hints(CalibrateOptions) == get_type_hints(CalibrateSettings)
+
+
+def test_no_conversation_of_a_context_that_trained_the_probe_counts(extract, tmp_path):
+    chats = answered(tiny.rows(120, seed=5)[::2])
+    train = extract(prompts(tiny.rows(24, seed=9)), "train", contexts=chats, context_tokens=400)
+    trained = probes.fit(train, tmp_path / "run", val=extract(tiny.rows(8, 4), "val"), aggregators="swim", epochs=1)
+    texts = "".join(exchange.text for exchange in train.where({"placement": "context"}))
+    unused = sum(row["messages"][0]["content"] not in texts for row in chats)
+    [guard] = probes.calibrate(trained, extract(chats), prompts_only=True, **FEW)
+    assert unused - 8 <= guard.calibration["negatives"] <= unused < 45  # a context's last conversation may be cut
+
+
+def test_a_users_own_column_named_placement_changes_nothing(probe, extract):
+    store = extract([row | {"placement": "web"} for row in prompts(tiny.rows(16, seed=9)[::2])])
+    [guard] = probes.calibrate(probe, store, prompts_only=True, **FEW)
+    assert (guard.calibration["negatives"], guard.calibration["draw"]) == (8, "conversation")

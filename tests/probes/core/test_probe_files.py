@@ -110,7 +110,7 @@ def test_info(tmp_path):
     path = saved(probe, tmp_path / "guard.safetensors")
     text = CliRunner().invoke(main, ["info", str(path)]).output
     assert max(map(len, text.splitlines())) <= 80 and "\x1b" not in text
-    for fact in ("made-up", "category pets", "1.500", "80 rows of benign", "at most 0.05", "up to 64 tokens"):
+    for fact in ("made-up", "category pets", "1.500", "80 rows of benign", "at most 5%", "up to 64 tokens"):
         assert fact in " ".join(text.split())
     facts = json.loads(CliRunner().invoke(main, ["info", str(path), "--json"]).output)
     assert facts == probes.info(path) and facts["threshold"] == 1.5

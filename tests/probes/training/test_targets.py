@@ -272,9 +272,5 @@ def test_old_stores_train_together_only_if_their_frames_say_nothing_of_the_label
     one = actcache.open(FIXTURES / "store.zarr")
     assert one.frame_depends_on_rows and plan_fit(one, one, FitSettings()).specs
 
-    mixed = []
-    for old in (negatives, positives):
-        copy = shutil.copytree(old.files.location, tmp_path / old.name)
-        mixed.append(actcache.relabel(copy, [{"id": id, "label": number % 2} for number, id in enumerate(old.ids)]))
-    assert mixed[0].frame_digest != mixed[1].frame_digest
-    assert probes.fit(mixed, tmp_path / "run", **QUICK)
+    assert negatives.frame_digest != positives.frame_digest
+    assert probes.fit([negatives, positives], tmp_path / "run", label_column="language", positive="French", **QUICK)
