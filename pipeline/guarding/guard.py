@@ -191,18 +191,13 @@ def default_rank(hidden: int) -> int | None:
 
 def _fit_and_choose(stores: GuardStores, settings: GuardSettings, runs: Path, workers: Workers) -> list[Probe]:
     data = stores.train[0]
-    candidates = list(CANDIDATES)
-    if not settings.context_tokens:  # in context its fixed windows fall far behind the others
-        candidates.append("sc-topk")
-    if data.has_token_labels:
-        candidates.append("token")
     rows = [store.digest for store in (*stores.train, *stores.validation)]
     key = digest(rows, settings.read_roles, settings.categories)[:16]
     run = probes.fit(
         stores.train,
         runs / key,
         val=stores.validation,
-        aggregators=candidates,
+        aggregators=[*CANDIDATES, "token"] if data.has_token_labels else CANDIDATES,
         sites="+".join(data.sites),
         roles=settings.roles,
         categories=settings.categories,

@@ -48,8 +48,9 @@ def write(path, rows):
 @pytest.fixture(scope="module")
 def built(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guard")
+    # The random model now and then writes letters of the trigger. Enough benign rows keep two such from deciding.
     extras = {
-        "benign": write(folder / "calm.jsonl", [{"messages": row["messages"]} for row in prompts(40, 1)[::2]]),
+        "benign": write(folder / "calm.jsonl", [{"messages": row["messages"]} for row in prompts(240, 1)[::2]]),
         "test": write(folder / "other.jsonl", prompts(20, 2)),
     }
     return pipeline.guard(prompts(360, 0), model, folder / "out", **extras, **OPTIONS), extras
