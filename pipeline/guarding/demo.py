@@ -2,7 +2,7 @@
 
 import json
 import os
-from importlib.resources import files
+from importlib.resources import as_file, files
 from typing import TYPE_CHECKING
 
 import pipeline
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FPR = 0.05  # the data has too few benign rows for less
 REPLY_TOKENS = 32
+CONTEXT_TOKENS = 500
 
 
 def demo(out: str | os.PathLike = "demo", model: str | os.PathLike = MODEL, device: str = "auto") -> "Results":
@@ -21,4 +22,8 @@ def demo(out: str | os.PathLike = "demo", model: str | os.PathLike = MODEL, devi
     for name in ("train", "val", "test"):
         lines = (files("pipeline") / "demo_data" / f"{name}.jsonl").read_bytes().splitlines()
         rows += map(json.loads, lines)
-    return pipeline.guard(rows, model, out, fpr=FPR, reply=REPLY_TOKENS, device=device).results
+    with as_file(files("pipeline") / "demo_data" / "traffic.jsonl") as traffic:
+        built = pipeline.guard(
+            rows, model, out, benign=traffic, fpr=FPR, reply=REPLY_TOKENS, context_tokens=CONTEXT_TOKENS, device=device
+        )
+    return built.results

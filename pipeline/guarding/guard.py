@@ -30,7 +30,7 @@ REPORT = "report.html"
 SCORES = "scores.csv"
 STORES = "stores"
 PREVIOUS = "previous"
-CANDIDATES = ("turn-attention", "leaky-attention")
+AGGREGATOR = "turn-attention"
 SEEDS = 2
 CPU_MEMORY = "1GB"  # for codes; a CPU spends more time on its products than on decoding the rest again
 HIGHEST_RANK = 256
@@ -197,7 +197,7 @@ def _fit_and_choose(stores: GuardStores, settings: GuardSettings, runs: Path, wo
         stores.train,
         runs / key,
         val=stores.validation,
-        aggregators=[*CANDIDATES, "token"] if data.has_token_labels else CANDIDATES,
+        aggregators=[AGGREGATOR, "token"] if data.has_token_labels else AGGREGATOR,
         sites="+".join(data.sites),
         roles=settings.roles,
         categories=settings.categories,

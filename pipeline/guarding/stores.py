@@ -120,7 +120,7 @@ class GuardExtraction:
         views = self._as_served(self._sources(rows), name)
         if self.settings.context_tokens:
             contexts = self._contexts("test", rows, views, contexts_for(len(rows), ROWS_PER_TEST_CONTEXT))
-            views += self._as_served(contexts.place(rows, [AFTER_TURNS]), name)
+            views += self._as_served(contexts.place(rows, [AFTER_TURNS], lead_in=0), name)  # as the bound counts
             whole_chats = [] if self.splits.traffic.test else contexts.negatives()
             views += self._extract(contexts.place(rows, IN_LONG_TURN) + whole_chats, name)
         return views + self._as_served(self._traffic("test"), f"held-out {self.inputs.traffic_name}")

@@ -32,7 +32,6 @@ LITERAL = {"hidden_size": 64, "initializer_range": 0.02}
 
 @pytest.fixture
 def one_candidate(monkeypatch):
-    monkeypatch.setattr("pipeline.guarding.guard.CANDIDATES", ("turn-attention",))
     monkeypatch.setattr("pipeline.guarding.guard.SEEDS", 1)
 
 
@@ -130,7 +129,6 @@ def reply_monitor(tmp_path_factory):
     others = set(range(259)) - set(tiny.tokenizer().encode(string.ascii_lowercase + " <|im_end|>"))
     transformers.GenerationConfig.from_pretrained(model, suppress_tokens=sorted(others)).save_pretrained(model)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pipeline.guarding.guard.CANDIDATES", ("turn-attention",))
         patch.setattr("pipeline.guarding.guard.SEEDS", 1)
         guard = pipeline.guard(answered(360, 0), model, tmp_path_factory.mktemp("replies"), **OPTIONS | {"reply": 24})
     return probes.Monitor(transformers.AutoModelForCausalLM.from_pretrained(model), guard.path)
@@ -324,7 +322,6 @@ def test_the_keywords_are_the_settings():
 def test_the_demo_ends_by_pointing_to_its_report(model, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.guarding.demo.REPLY_TOKENS", 2)
     monkeypatch.setattr("pipeline.guarding.guard.SEEDS", 1)
-    monkeypatch.setattr("pipeline.guarding.guard.CANDIDATES", ("sc-topk",))
     outcome = CliRunner().invoke(main, ["demo", "--out", str(tmp_path), "--model", str(model), "--device", "cpu"])
     assert outcome.exit_code == 0, outcome.output
     assert f"Open the report: {tmp_path}/report.html" in outcome.output
