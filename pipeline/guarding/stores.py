@@ -77,6 +77,8 @@ class GuardExtraction:
         return self.cache.missing(rows, **replies) if rows else []
 
     def run(self) -> GuardStores:
+        # Together first, since a batch of replies takes as long as its longest, however few rows it has.
+        self._as_served(list(chain(*self.inputs.tests.values())), "the test files")
         tests = [view for name, rows in self.inputs.tests.items() for view in self._as_served(rows, name)]
         return GuardStores(
             train=self._to_learn_from("train"),
