@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actcache.data.contexts import LEAD_IN
 from actcache.data.row import Message, Row, ToolCall
 from actcache.errors import UserError
 from actcache.extraction.builder import Builder
@@ -49,8 +48,8 @@ def answer(
 ) -> Store:
     """A store's rows in order, with their ids, labels and columns, and each with the model's own final reply.
 
-    Of a prompt, only the last turn and the 64 tokens before it are stored. A truncated row, and one that leaves no
-    room for a reply, stay as they are.
+    Of a prompt, only the last turn is stored. A truncated row, and one that leaves no room for a reply, stay
+    as they are.
 
     Args:
         store: A store or a view. The new rows have its model, sites, layers and encoding.
@@ -144,7 +143,8 @@ class _Prompts:
         if self.model.context is not None and len(prompt.ids) >= self.model.context:
             return None
         last_turn = int(earlier[-1]) + 1 if len(earlier) else 0
-        return prompt._replace(opening=max(tokens.opening, last_turn - LEAD_IN))
+        # Not from inside an earlier turn, where a probe would judge a few words torn from their sentence.
+        return prompt._replace(opening=max(tokens.opening, last_turn))
 
     def _find_header(self, last_role: str, has_earlier_turns: bool, has_reply: bool) -> _Header:
         """From a sample prompt, rendered both as it would be stored and as it would be served."""

@@ -1,6 +1,6 @@
 """`actcache.answer`: a store's rows with the model's own replies."""
 
-from itertools import compress
+from itertools import compress, groupby
 
 import pytest
 import torch
@@ -73,15 +73,16 @@ def test_a_prompt_is_what_the_template_gives_for_the_row_without_its_reply(extra
         assert exchange.table.tokens(exchange.row).roles[:-1].tolist() == expected.roles.tolist()
 
 
-def test_a_row_has_the_models_reply_and_activations_from_shortly_before_its_last_turn(extract, answer, model):
+def test_a_row_has_the_models_reply_and_activations_from_its_last_turn(extract, answer, model):
     source = extract().select([3, 1], "view")
     answered = answer(source)
     assert [(row.id, row.label, row.columns) for row in answered] == [(id, 1, {"topic": "zoo"}) for id in ("r3", "r1")]
     for name in ("conversation", "prompt_fingerprint"):
         assert answered.array(name).tolist() == source.array(name).tolist()
     assert (answered.name, answered.array("own_reply").all(), source.array("own_reply").any()) == ("view", True, False)
-    assert answered[0].roles.index("user", 64) == 64
-    assert answered[0].roles[63] == "assistant" and answered.array("opening")[1] == source.array("opening")[1]
+    assert [role for role, _ in groupby(answered[0].roles)] == ["user", "assistant"]
+    assert answered[0].text.startswith("<|im_start|>user") and "assistant" in source[0].roles[:-20]
+    assert answered.array("opening")[1] == source.array("opening")[1]
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(model)
     prompt = tiny.tokenizer().apply_chat_template(CHATS[2], add_generation_prompt=True, return_tensors="pt")
