@@ -449,7 +449,7 @@ def test_the_readme_example(run, model, tmp_path, monkeypatch, capsys, threshold
     trained_guard(run, threshold, tmp_path)
     monkeypatch.chdir(tmp_path)
     seen = {}
-    exec(code.replace("Qwen/Qwen3-8B", str(model)).replace("guard/", ""), seen)
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)).replace("guard/", ""), seen)
     assert len(code.splitlines()) < 10
     assert capsys.readouterr().out == ("Stopped." if threshold < 0 else seen["result"].texts[0]) + "\n"
 
