@@ -153,9 +153,11 @@ def _basis(inputs: Inputs, model: str | os.PathLike, settings: GuardSettings) ->
 
     def described(rows: list[Row]) -> list[str]:
         columns = ("group", settings.categories or "group")
-        return sorted(
-            repr(replace(row, id="", columns={name: row.columns.get(name) for name in columns})) for row in rows
-        )
+        descriptions = []
+        for row in rows:
+            deciding = {name: row.columns.get(name) for name in columns}
+            descriptions.append(repr(replace(row, id="", columns=deciding)))
+        return sorted(descriptions)
 
     making = replace(settings, device="auto", by=(), min_recall=None)
     return digest(
@@ -185,14 +187,14 @@ def _extraction(
 
 
 def default_rank(hidden: int) -> int | None:
-    """A quarter of the directions serve a probe as well as all, and a model recomputes all faster than a disk reads."""
+    """A quarter of the directions are enough for a probe. At full width, reading is slower than a GPU's recomputing."""
     return None if hidden <= LOWEST_RANK else min(HIGHEST_RANK, max(LOWEST_RANK, hidden // 4))
 
 
 def _fit_and_choose(stores: GuardStores, settings: GuardSettings, runs: Path, workers: Workers) -> list[Probe]:
     data = stores.train[0]
-    rows = [store.digest for store in (*stores.train, *stores.validation)]
-    key = digest(rows, settings.read_roles, settings.categories)[:16]
+    digests = [store.digest for store in (*stores.train, *stores.validation)]
+    key = digest(digests, settings.read_roles, settings.categories)[:16]
     run = probes.fit(
         stores.train,
         runs / key,
@@ -249,7 +251,8 @@ def _keep_as_previous(folder: OutputFolder) -> None:
 def _write(folder: OutputFolder, calibrated: list[Probe], results: Results, basis: str) -> Path:
     """Returns where the guard is."""
     is_single = calibrated[0].target.category is None
-    files = {("" if is_single else f"{GUARD}/") + probe.name + SUFFIX: probe.dump() for probe in calibrated}
+    subfolder = "" if is_single else f"{GUARD}/"
+    files = {subfolder + probe.name + SUFFIX: probe.dump() for probe in calibrated}
     files |= guard_files(results)
     stale = set(_current_files(folder)) - set(files)
     folder.note(basis=basis)  # first, so that after a kill the new guard is never taken for one to replace
