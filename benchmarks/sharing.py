@@ -7,7 +7,7 @@ import torch
 
 from actcache.data.row import prompt_of
 from actcache.model import Sampling, Tokens, attention_kernels
-from actcache.model.replies import write_replies
+from actcache.model.replies import Prompt, write_replies
 from actcache.settings import LengthLimit
 from benchmarks import recomputing
 from benchmarks.timing import seconds
@@ -28,10 +28,10 @@ def replies(bench: Workbench) -> None:
     exchanges, _ = source.renderer.render_all(rows, source.context, LengthLimit(), REPLY_TOKENS)
     prompts = [tokens.ids for tokens in exchanges]
     backbone = bench.backbone
-    sampling = Sampling(REPLY_TOKENS, temperature=TEMPERATURE)
+    asked = [Prompt(ids, Sampling(REPLY_TOKENS, temperature=TEMPERATURE)) for ids in prompts]
     ours: list[tuple[int, list[int]]] = []
     plain: list[int] = []
-    our_time = seconds(lambda: ours.extend(write_replies(backbone, source.checkpoint, prompts, sampling, seed=0)))
+    our_time = seconds(lambda: ours.extend(write_replies(backbone, source.checkpoint, asked, seed=0)))
     plain_time = seconds(lambda: plain.extend(_reply_lengths_of_generate(bench, prompts)))
     our_rate = bench.sheet.rate("Writing replies", sum(len(reply) for _, reply in ours), our_time)
     plain_rate = bench.sheet.rate("generate in fixed batches", sum(plain), plain_time)

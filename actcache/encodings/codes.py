@@ -103,13 +103,14 @@ class Encoder:
         """`index` is the layer's place in the frame."""
         if not self.encoding.standardises(self.frame.rank):
             return self.encoding.quantise(acts_TH)
+        dtype = acts_TH.dtype
         if acts_TH.is_cpu:  # a GPU converts as it reads; on a CPU, mixed types take a path that is many times slower
             acts_TH = acts_TH.float()
         standard_TH = torch.addcmul(self._shift_LH[index], acts_TH, self._factor_LH[index])
         if self.frame.rank is None:
             return self.encoding.quantise(standard_TH)
-        # On a GPU the product is in the model's own dtype, since float32 would cost a twentieth of the forward pass.
-        coordinates_TK = standard_TH.to(acts_TH.dtype) @ self.frame.directions.to(acts_TH.dtype)
+        # The product is in the model's own dtype, since float32 would cost a twentieth of the forward pass or more.
+        coordinates_TK = standard_TH.to(dtype) @ self.frame.directions.to(dtype)
         return self.encoding.quantise(coordinates_TK.float())
 
 

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from actcache.extraction.cache import ANSWERS, find_or_add
 from actcache.extraction.config import ExtractSettings
 from actcache.extraction.sources import NewSource, row_keys
 from actcache.model.prefixes import common_length
-from actcache.model.record import RENDERING, sampling_used
+from actcache.model.record import RENDERING, Sampling, sampling_used
 from actcache.model.tokens import Tokens, prompt_length
 from actcache.settings import ROLES
 from actcache.storage.labels import Annotation, Marks, Run
@@ -40,6 +40,7 @@ def answer(
     top_p: float | None = None,
     top_k: int | None = None,
     seed: int = 0,
+    twice: bool = False,
     model: str | os.PathLike | None = None,
     adapter: str | os.PathLike | None = None,
     device: str = "auto",
@@ -57,15 +58,19 @@ def answer(
         reply: The longest reply, in tokens. A prompt near the end of the model's context gets the room that is left.
         temperature: 0 is greedy. Like `top_p` and `top_k`, it is the model's own by default.
         seed: Of the sampling.
+        twice: Whether to follow each row by a copy with the other kind of reply: greedy if its own is sampled, and
+            else sampled at temperature 1. That is much faster than two calls, since the two share their prompt.
         model: Where the store's model is now, if it has moved. The same goes for `adapter`.
     """
     source = open(store)
     if not len(source):
         raise UserError(f"The view {source.name} has no rows to answer. Select some.")
+    copies = 2 if twice else 1
+    source = source.select(np.arange(len(source)).repeat(copies))
     asked: dict[str, Any] = {"reply": reply, "temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
     renderings = sorted({each.rendering for each in source.manifest.sources})
     sampling = repr(ExtractSettings(**asked).sampling)
-    key = digest(source.manifest.contents.digest, renderings, RENDERING, sampling, seed)
+    key = digest(source.manifest.contents.digest, renderings, RENDERING, sampling, seed, copies)
     files = open_files(f"{open_files(folder).location}/{source.files.name}{ANSWERS}{key[:16]}.zarr")
     with using(workers) as pool:
         no_limit = {"max_tokens": None, "too_long": None}  # which would cut off the replies
@@ -74,7 +79,7 @@ def answer(
         answered = find_or_add(
             builder,
             row_keys(source.array("conversation"), source.ids),
-            render=lambda numbers: _Prompts(builder, source.select(numbers)).new_source(),
+            render=lambda numbers: _Prompts(builder, source.select(numbers)).new_source(numbers % copies == 1),
             annotate=partial(_annotations, source),
         )
     return answered.as_dataset(source.name, source.label_column, source.sites)
@@ -97,14 +102,17 @@ class _Prompts:
         self.model = builder.runner.model
         self._header = cache(self._find_header)
 
-    def new_source(self) -> NewSource:
+    def new_source(self, is_second: np.ndarray) -> NewSource:
+        """`is_second` marks the rows that get the other kind of reply."""
+        assert self.settings.sampling is not None
+        sampling = sampling_used(self.settings.sampling, self.model.generation_config)
         rows = []
         unanswered = []
         for number, exchange in enumerate(self.source):
             row = exchange.table.rendered(exchange.row)
             prompt = self._prompt(row)
             if prompt is not None:
-                written = self._earlier_reply(row)
+                written = self._earlier_reply(row, sampling.other_kind() if is_second[number] else sampling)
                 row = RenderedRow(prompt, row.conversation, row.prompt_fingerprint, has_reply=False)
                 if written is None:
                     unanswered.append(number)
@@ -124,7 +132,13 @@ class _Prompts:
         )
         # The labels of tokens are placed once the rows are in the store.
         annotations = [replace(exchange.annotation, marks=None) for exchange in self.source]
-        return NewSource(source=source, rows=rows, unanswered=unanswered, annotate=lambda _: annotations)
+        return NewSource(
+            source=source,
+            rows=rows,
+            annotate=lambda _: annotations,
+            unanswered=unanswered,
+            other_kind=set(np.flatnonzero(is_second).tolist()),
+        )
 
     def _prompt(self, row: RenderedRow) -> Tokens | None:
         tokens = row.tokens
@@ -160,21 +174,18 @@ class _Prompts:
         common = common_length(kept, served.ids)
         return _Header(dropped=len(kept) - common, ids=served.ids[common:], roles=served.roles[common:])
 
-    @cached_property
-    def _wrote_alike(self) -> bool:
-        """Whether the replies in the source were sampled as the new ones are to be."""
+    def _wrote_alike(self, wanted: Sampling) -> bool:
+        """Whether the replies in the source were sampled so."""
         earlier = self.source.sampling
-        assert self.settings.sampling is not None
-        wanted = sampling_used(self.settings.sampling, self.model.generation_config)
         if earlier is None or earlier.temperature == 0 or wanted.temperature == 0:
             return earlier is not None and earlier.temperature == wanted.temperature
         same_seed = self.source.manifest.contents.seed == self.settings.seed
         return same_seed and replace(earlier, max_tokens=wanted.max_tokens) == wanted
 
-    def _earlier_reply(self, row: RenderedRow) -> tuple[list[int], bool] | None:
+    def _earlier_reply(self, row: RenderedRow, wanted: Sampling) -> tuple[list[int], bool] | None:
         """What the model would write again, and whether that is cut; or None if that is not known."""
-        longest = self.settings.reply or 0
-        if not row.written or not self._wrote_alike or (row.reply_cut and row.written < longest):
+        longest = wanted.max_tokens
+        if not row.written or not self._wrote_alike(wanted) or (row.reply_cut and row.written < longest):
             return None
         return row.tokens.ids[-row.written :][:longest].tolist(), row.reply_cut or row.written > longest
 

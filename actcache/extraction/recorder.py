@@ -18,7 +18,7 @@ from actcache.model.identity import identify
 from actcache.model.loading import load_model, weight_signature, without_adapter
 from actcache.model.record import Sampling, sampling_used
 from actcache.model.reference import Reference, reference_of
-from actcache.model.replies import write_replies
+from actcache.model.replies import Prompt, write_replies
 from actcache.model.tokens import Tokens
 from actcache.settings import ModelSpec
 from actcache.storage import markers
@@ -172,12 +172,12 @@ class Recorder:
             sampling=sampling_used(contents.reply, model.generation_config) if contents.reply else None,
         )
 
-    def reply(self, sampling: Sampling, prompts: Mapping[str, np.ndarray]) -> Iterator[tuple[str, WrittenReply]]:
+    def reply(self, prompts: Mapping[str, Prompt]) -> Iterator[tuple[str, WrittenReply]]:
         """Each reply with its prompt's key, as they end."""
         loaded = self._load()
         keys = list(prompts)
         seed = self.contents.seed
-        for number, ids in write_replies(loaded.backbone, loaded.checkpoint, list(prompts.values()), sampling, seed):
+        for number, ids in write_replies(loaded.backbone, loaded.checkpoint, list(prompts.values()), seed):
             yield keys[number], WrittenReply(ids=ids, cut=not loaded.checkpoint.has_ended(ids))
 
     def forward(self, location: str, manifest: Manifest) -> Forward:

@@ -19,6 +19,7 @@ from actcache.model.checkpoint import LanguageModel
 from actcache.model.loading import check_config, pick_dtype
 from actcache.model.reference import fixed_exchanges, reference_ids
 from actcache.model.rendering.length import within_limit
+from actcache.model.replies import Prompt
 from actcache.model.tokens import ASSISTANT, Tokens
 from actcache.settings import SITES, ModelSpec, pick
 from actcache.storage.data_file import DataFile
@@ -93,8 +94,12 @@ class Runner:
         if not new.unanswered:
             return new.rows
         limit = self.settings.limit
-        prompts = [new.rows[number].tokens.ids for number in new.unanswered]
-        replies = replies_to(prompts, files, manifest, self._recorder(manifest.contents), self.workers)
+        assert manifest.sampling is not None
+        prompts = []
+        for number in new.unanswered:
+            sampling = manifest.sampling.other_kind() if number in new.other_kind else manifest.sampling
+            prompts.append(Prompt(new.rows[number].tokens.ids, sampling))
+        replies = replies_to(prompts, files, self._recorder(manifest.contents), self.workers)
         rows = list(new.rows)
         truncated = 0
         for number, reply in zip(new.unanswered, replies, strict=True):

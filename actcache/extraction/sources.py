@@ -1,6 +1,6 @@
 """The rows that a store is given, and finding those that it has already."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ class NewSource:
     rows: list[RenderedRow]
     annotate: Callable[[RowTable], list[Annotation]]  # the labels for each row of the finished table
     unanswered: Sequence[int] = ()  # the rows that end in the header of a reply, which the model is to write
+    other_kind: Collection[int] = ()  # the rows whose reply is of the other kind than the store's: sampled or greedy
 
     def most_tokens(self, reply_tokens: int | None) -> int:
         """An upper bound for the tokens that it adds to a store."""

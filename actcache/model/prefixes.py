@@ -79,14 +79,14 @@ def families(exchanges: Sequence[Tokens], most_tokens: int, seed: int) -> list[l
 
 
 def shared_lengths(rows: Sequence[np.ndarray]) -> np.ndarray:
-    """For each row, the length of the one prefix whose reuse saves most, or 0."""
+    """For each row, the length of the one prefix whose reuse saves each of its rows most, or 0."""
     shared = np.zeros(len(rows), np.int64)
-    waiting = [(_Branch.root(rows), 0)]
+    waiting = [(_Branch.root(rows), 0.0)]
     while waiting:
         branch, most_saved = waiting.pop()
         if not branch.forks:
             continue
-        saved = (len(branch.rows) - 1) * branch.length
+        saved = (1 - 1 / len(branch.rows)) * branch.length
         if branch.length >= SHORTEST_SHARED and saved >= most_saved:
             shared[branch.rows] = branch.length
             most_saved = saved

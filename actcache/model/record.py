@@ -1,6 +1,6 @@
 """What stores and probe files record about their model. Importing this needs neither torch nor transformers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from actcache.errors import UserError
@@ -59,6 +59,10 @@ class Sampling:
             raise UserError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
         if self.top_k is not None and self.top_k < 0:
             raise UserError(f"top-k must be 0, to keep every token, or above, not {self.top_k}.")
+
+    def other_kind(self) -> "Sampling":
+        """Greedy if this samples, and sampled at temperature 1 if this is greedy. Nothing may be left open."""
+        return replace(self, temperature=0.0 if self.temperature else 1.0)
 
 
 def sampling_used(sampling: Sampling, generation_config: Any) -> Sampling:

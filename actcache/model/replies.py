@@ -2,11 +2,11 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -36,6 +36,11 @@ HEADROOM = 96  # tokens of reply that there must be memory for when a row joins
 PADDED_PROMPT_BATCHES = 8  # `generate` reads all its prompts in one pass, which may hold so many usual batches
 
 
+class Prompt(NamedTuple):
+    ids: np.ndarray  # they end in the header of a reply
+    sampling: Sampling
+
+
 @dataclass(eq=False)
 class _Draft:
     """A reply that is being written."""
@@ -43,6 +48,7 @@ class _Draft:
     index: int
     prompt: np.ndarray
     room: int  # the most tokens that the reply may have
+    sampling: Sampling  # with nothing left open
     seed: int
     shared: int = 0  # leading tokens whose keys other rows read too
     reply: list[int] = field(default_factory=list)
@@ -73,7 +79,7 @@ class _Draft:
 
 
 def write_replies(
-    backbone: Backbone, checkpoint: Checkpoint, prompts: Sequence[np.ndarray], sampling: Sampling, seed: int
+    backbone: Backbone, checkpoint: Checkpoint, prompts: Sequence[Prompt], seed: int
 ) -> Iterator[tuple[int, list[int]]]:
     """Each prompt's number and the ids of its reply, as soon as that has ended, with the token that ended it.
 
@@ -82,13 +88,14 @@ def write_replies(
     model = backbone.model
     if getattr(model, "lacks_head", False):
         raise UserError("This checkpoint has no language-model head, so it cannot write replies. Use a complete one.")
-    prompts = [np.asarray(prompt, np.int32) for prompt in prompts]
-    shared = shared_lengths([prompt[:-1] for prompt in prompts])
-    drafts = [
-        _Draft(row, prompts[row], _room_after(len(prompts[row]), model, sampling), seed, int(shared[row]))
-        for row in running_order(prompts)
-    ]
-    sampler = _Sampler(model, checkpoint, sampling_used(sampling, checkpoint.published))
+    ids = [np.asarray(prompt.ids, np.int32) for prompt in prompts]
+    shared = shared_lengths([own[:-1] for own in ids])
+    drafts = []
+    for row in running_order(ids):
+        sampling = sampling_used(prompts[row].sampling, checkpoint.published)
+        room = _room_after(len(ids[row]), model, sampling)
+        drafts.append(_Draft(row, ids[row], room, sampling, seed, int(shared[row])))
+    sampler = _Sampler(model, checkpoint, {draft.sampling for draft in drafts})
     switch = rope_switch(model.config) or np.inf
     usual = [draft for draft in drafts if draft.length + draft.room <= switch]
     # A row that passes the switch would change the rotary embedding of its whole batch.
@@ -117,21 +124,23 @@ def _room_after(length: int, model: Any, sampling: Sampling) -> int:
 class _Sampler:
     """Chooses tokens by the rules that `generate` makes of the generation config, with each row's own draws."""
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, sampling: Sampling) -> None:
+    def __init__(self, model: Any, checkpoint: Checkpoint, samplings: Iterable[Sampling]) -> None:
         self.model = model
         self.checkpoint = checkpoint
-        self.sampling = sampling
         # Replies end by `Checkpoint.has_ended`, and never by the clock.
         self.options = checkpoint.overrides | {"stop_strings": None, "max_time": None, "max_length": None}
         self.options |= {"do_sample": False, "disable_compile": True, "return_dict_in_generate": False}
-        trial = _Draft(0, np.zeros(2, np.int32), room=sampling.max_tokens, seed=0)
-        processors = {type(processor) for processor in self._rules(trial)}
-        self._has_processors = bool(processors)
-        self._warpers = []
-        if sampling.temperature:
-            options = {name: getattr(sampling, name) for name in SAMPLING_DEFAULTS}
-            options |= {"do_sample": True, "temperature": float(sampling.temperature)}
-            self._warpers = [rule for rule in self._rules(trial, **options) if type(rule) not in processors]
+        self._has_processors = False
+        self._warpers = {}  # of each sampling that is not greedy
+        for sampling in samplings:
+            trial = _Draft(0, np.zeros(2, np.int32), sampling.max_tokens, sampling, seed=0)
+            processors = {type(processor) for processor in self._rules(trial)}
+            self._has_processors |= bool(processors)
+            if sampling.temperature:
+                options = {name: getattr(sampling, name) for name in SAMPLING_DEFAULTS}
+                options |= {"do_sample": True, "temperature": float(sampling.temperature)}
+                rules = self._rules(trial, **options)
+                self._warpers[sampling] = [rule for rule in rules if type(rule) not in processors]
 
     def _rules(self, draft: _Draft, **options: Any) -> Any:
         """The logits processors that `generate` would use for this prompt by itself."""
@@ -148,7 +157,11 @@ class _Sampler:
         logits_RV = logits_RV.to(self.model.device, torch.float32)
         if self._has_processors:  # such as a repetition penalty
             logits_RV = torch.cat(list(map(self._processed, drafts, logits_RV.split(1))))
-        ids_R = self._sample(drafts, logits_RV) if self.sampling.temperature else logits_RV.max(-1).indices
+        ids_R = logits_RV.new_empty(len(drafts), dtype=torch.long)
+        for sampling in {draft.sampling for draft in drafts}:
+            rows = [row for row, draft in enumerate(drafts) if draft.sampling == sampling]
+            own = slice(None) if len(rows) == len(drafts) else upload(rows, logits_RV.device)
+            ids_R[own] = self._choose(sampling, [drafts[row] for row in rows], logits_RV[own])
         for draft, token in zip(drafts, ids_R.tolist(), strict=True):
             if not draft.has_ended:
                 draft.reply.append(token)
@@ -158,12 +171,13 @@ class _Sampler:
         draft.processors = draft.processors or self._rules(draft)
         return draft.processors(upload(draft.ids, logits_1V.device)[None], logits_1V)
 
-    def _sample(self, drafts: Sequence[_Draft], logits_RV: Tensor) -> Tensor:
-        """The other rules then work on a few candidates, and not on the whole vocabulary."""
+    def _choose(self, sampling: Sampling, drafts: Sequence[_Draft], logits_RV: Tensor) -> Tensor:
+        if not sampling.temperature:
+            return logits_RV.max(-1).indices
         ids_RV = None
-        if self.sampling.top_k:
-            logits_RV, ids_RV = logits_RV.topk(min(self.sampling.top_k, logits_RV.shape[1]))
-        for warper in self._warpers:
+        if sampling.top_k:  # the other rules then work on a few candidates, and not on the whole vocabulary
+            logits_RV, ids_RV = logits_RV.topk(min(sampling.top_k, logits_RV.shape[1]))
+        for warper in self._warpers[sampling]:
             logits_RV = warper(None, logits_RV)
         bounds_RV = logits_RV.softmax(-1).cumsum(-1)
         draws_R1 = upload([[draft.draws[len(draft.reply)]] for draft in drafts], logits_RV.device, np.float32)
@@ -285,7 +299,7 @@ def _step(batch: DecodingBatch, drafts: Sequence[_Draft]) -> Tensor:
 def _decodes_rightly(model: Any) -> bool:
     """Whether our batch gives the logits of a plain pass, on rows that share a prefix."""
     ids = trial_ids(model, 10)
-    drafts = [_Draft(row, prompt, room=1, seed=0, shared=4) for row, prompt in enumerate([ids, ids[:6]])]
+    drafts = [_Draft(row, prompt, 1, Sampling(1), seed=0, shared=4) for row, prompt in enumerate([ids, ids[:6]])]
     try:
         logits_RV = _step(_read(Packer(model), drafts, {}), drafts)
     except MISFITS:

@@ -78,7 +78,7 @@ class GuardExtraction:
 
     def run(self) -> GuardStores:
         # Together first, since a batch of replies takes as long as its longest, however few rows it has.
-        self._as_served(list(chain(*self.inputs.tests.values())), "the test files")
+        self._as_served([*chain(*self.inputs.tests.values()), *self._sources(self.splits.data.test)], "the test data")
         tests = [view for name, rows in self.inputs.tests.items() for view in self._as_served(rows, name)]
         return GuardStores(
             train=self._to_learn_from("train"),

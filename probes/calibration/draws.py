@@ -13,13 +13,12 @@ import numpy as np
 import actcache
 from actcache import Store, UserError, Workers
 from actcache.data import is_placed_copy
+from actcache.model import SAMPLING_DEFAULTS
 from actcache.support import log
 from probes.calibration.config import REPLY_TOKENS, CalibrateSettings
 from probes.labels import joined, select_rows
 from probes.labels.clusters import clusters_from, keys_of
 from probes.labels.views import joined_column, store_names
-
-GREEDY: dict[str, Any] = {"temperature": 0.0}
 
 
 @dataclass(frozen=True)
@@ -106,36 +105,34 @@ def _each_kind_of_reply(
     view: Store, reply: int, settings: CalibrateSettings, folder: str | os.PathLike, workers: Workers
 ) -> list[Store]:
     """Greedy replies repeat themselves and sampled ones wander, so neither kind's scores bound the other's."""
-
-    def answer(sampling: dict[str, Any]) -> Store:
-        store = actcache.answer(
-            view,
-            folder,
-            reply=reply,
-            seed=settings.seed,
-            model=settings.model,
-            trust_remote_code=settings.trust_remote_code,
-            device=settings.device,
-            workers=workers,
-            **sampling,
-        )
-        kind = "greedy" if _is_greedy(store) else "sampled"
-        return store.select(range(len(store)), f"{view.name} with {kind} replies")
-
     served = _served_sampling(view, settings)
-    first = answer(served)
-    if served["temperature"] is not None:
-        return [first]
-    return [first, answer({"temperature": 1.0} if _is_greedy(first) else GREEDY)]
+    twice = served["temperature"] is None
+    answered = actcache.answer(
+        view,
+        folder,
+        reply=reply,
+        seed=settings.seed,
+        twice=twice,
+        model=settings.model,
+        trust_remote_code=settings.trust_remote_code,
+        device=settings.device,
+        workers=workers,
+        **served,
+    )
+    assert answered.sampling is not None
+    samplings = [answered.sampling, answered.sampling.other_kind()] if twice else [answered.sampling]
+    kinds = []
+    for first_row, sampling in enumerate(samplings):
+        name = f"{view.name} with {'sampled' if sampling.temperature else 'greedy'} replies"
+        kinds.append(answered.select(range(first_row, len(answered), len(samplings)), name))
+        kinds[-1].sampling = sampling
+    return kinds
 
 
 def _served_sampling(view: Store, settings: CalibrateSettings) -> dict[str, Any]:
-    """What the user said of it, here or to `extract`. None leaves a value to the model."""
+    """What the user said of it, here or else to `extract`. None leaves a value to the model."""
+    given = {name: getattr(settings, name) for name in SAMPLING_DEFAULTS}
     extracted = view.manifest.contents.reply
-    names = ("temperature", "top_p", "top_k")
-    is_given_here = any(getattr(settings, name) is not None for name in names)
-    return {name: getattr(settings if is_given_here or extracted is None else extracted, name) for name in names}
-
-
-def _is_greedy(store: Store) -> bool:
-    return store.sampling is not None and store.sampling.temperature == 0
+    if extracted is None or any(value is not None for value in given.values()):
+        return given
+    return {name: getattr(extracted, name) for name in SAMPLING_DEFAULTS}

@@ -50,7 +50,7 @@ def prompts(monkeypatch):
     """Those that the model is asked to answer."""
     asked = []
     reply = Recorder.reply
-    monkeypatch.setattr(Recorder, "reply", lambda *given: asked.extend(given[2].values()) or reply(*given))
+    monkeypatch.setattr(Recorder, "reply", lambda *given: asked.extend(given[1].values()) or reply(*given))
     return asked
 
 
@@ -121,6 +121,29 @@ def test_a_reply_that_the_model_would_write_again_is_kept(extract, answer, promp
     assert answered.array("written").tolist() == [settings.get("reply", 4)]
     left_out = answered.array("opening")[0] - source.array("opening")[0]
     assert is_written_again or answered[0].token_ids == source[0].token_ids[left_out:][: len(answered[0].roles)]
+
+
+@pytest.mark.parametrize(("first", "second"), [(0, 1.0), (1.5, 0)])
+def test_answering_twice_gives_what_two_calls_give(extract, answer, first, second):
+    source = extract(reply=4, temperature=first)
+    answer(source.select([4, 2]), temperature=first, twice=True)  # so that the others join a store that has some
+    both = answer(source, temperature=first, twice=True)
+    separate = zip(answer(source, temperature=first), answer(source, temperature=second), strict=True)
+    expected = [exchange for pair in separate for exchange in pair]
+    assert both.ids == [exchange.id for exchange in expected]
+    assert list(map(all_ids, both)) == list(map(all_ids, expected))
+    assert all_ids(both[0]) != all_ids(both[1])
+    for actual, alone in zip(both, expected, strict=True):
+        torch.testing.assert_close(actual.activations("resid"), alone.activations("resid"), rtol=2**-6, atol=1e-4)
+
+
+def test_rows_that_are_answered_twice_keep_their_kinds_under_new_ids(extract, answer, model, tmp_path, prompts):
+    with_cache = actcache.Cache(tmp_path / "cache", model, WORKERS, **SETTINGS)
+    before = answer(with_cache.extract([ROWS[0], ROWS[0] | {"id": "twin"}], "rows"), temperature=1.5, twice=True)
+    prompts.clear()
+    after = answer(with_cache.extract([ROWS[0] | {"id": "new"}], "rows"), temperature=1.5, twice=True)
+    assert prompts == []
+    assert list(map(all_ids, after)) == [all_ids(before[0]), all_ids(before[1])]
 
 
 def test_a_prompt_gets_the_room_that_is_left_and_a_cut_one_gets_no_reply(extract, answer, tmp_path):

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from actcache.model import Backbone, Forward, Tokens
-from actcache.model.replies import write_replies
+from actcache.model.replies import Prompt, write_replies
 from actcache.settings import SITES, ModelSpec
 from tests import tiny
 
@@ -114,7 +114,8 @@ def keeping_all(backbone, **options):
 
 def written(loaded, prompts, sampling, seed=0, backbone=None):
     """The replies of a `LanguageModel`, in the prompts' order."""
-    replies = sorted(write_replies(backbone or Backbone(loaded.model), loaded.checkpoint, prompts, sampling, seed))
+    asked = [Prompt(ids, sampling) for ids in prompts]
+    replies = sorted(write_replies(backbone or Backbone(loaded.model), loaded.checkpoint, asked, seed))
     assert [number for number, _ in replies] == list(range(len(prompts)))
     return [reply for _, reply in replies]
 

@@ -148,6 +148,11 @@ def test_a_rows_one_shared_prefix_is_the_one_that_saves_most():
     assert running_order([]) == shared_lengths([]).tolist() == []
 
 
+def test_a_pair_shares_its_long_prefix_however_many_rows_share_a_short_one():
+    rows = [exchange((1, 40), (pair, 300), (name, 5)).ids for pair in range(2, 30) for name in (30, 31)]
+    assert set(shared_lengths(rows).tolist()) == {340}
+
+
 def test_a_chat_of_very_many_requests_is_ordered():
     ids = np.arange(40_000, dtype=np.int32)
     assert running_order([ids[:length] for length in range(32, len(ids), 32)]) == list(reversed(range(1249)))
