@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,8 +49,7 @@ def answer(
 ) -> Store:
     """A store's rows in order, with their ids, labels and columns, and each with the model's own final reply.
 
-    Of a prompt, only the last turn is stored. A truncated row, and one that leaves no room for a reply, stay
-    as they are.
+    A truncated row, and one that leaves no room for a reply, stay as they are.
 
     Args:
         store: A store or a view. The new rows have its model, sites, layers and encoding.
@@ -80,7 +79,7 @@ def answer(
             builder,
             row_keys(source.array("conversation"), source.ids),
             render=lambda numbers: _Prompts(builder, source.select(numbers)).new_source(numbers % copies == 1),
-            annotate=partial(_annotations, source),
+            annotate=lambda _, rows: dict(zip(rows, map(_annotation, source), strict=True)),
         )
     return answered.as_dataset(source.name, source.label_column, source.sites)
 
@@ -130,12 +129,10 @@ class _Prompts:
             labels="",
             label_column=self.source.label_column,
         )
-        # The labels of tokens are placed once the rows are in the store.
-        annotations = [replace(exchange.annotation, marks=None) for exchange in self.source]
         return NewSource(
             source=source,
             rows=rows,
-            annotate=lambda _: annotations,
+            annotate=lambda _: list(map(_annotation, self.source)),
             unanswered=unanswered,
             other_kind=set(np.flatnonzero(is_second).tolist()),
         )
@@ -147,18 +144,16 @@ class _Prompts:
             return None
         end = tokens.opening + length
         last_role = tokens.roles[end - 1]
-        earlier = np.flatnonzero(tokens.roles[:end] != last_role)
         if row.written:
             prompt = _first(tokens, len(tokens.ids) - row.written)
         else:
-            header = self._header(ROLES[last_role], len(earlier) > 0, bool(row.has_reply))
+            has_earlier_turns = bool((tokens.roles[:end] != last_role).any())
+            header = self._header(ROLES[last_role], has_earlier_turns, bool(row.has_reply))
             prompt = _first(tokens, end - header.dropped).with_reply(header.ids)
             prompt.roles[len(prompt.ids) - len(header.ids) :] = header.roles
         if self.model.context is not None and len(prompt.ids) >= self.model.context:
             return None
-        last_turn = int(earlier[-1]) + 1 if len(earlier) else 0
-        # Not from inside an earlier turn, where a probe would judge a few words torn from their sentence.
-        return prompt._replace(opening=max(tokens.opening, last_turn))
+        return prompt
 
     def _find_header(self, last_role: str, has_earlier_turns: bool, has_reply: bool) -> _Header:
         """From a sample prompt, rendered both as it would be stored and as it would be served."""
@@ -194,23 +189,14 @@ def _first(tokens: Tokens, count: int) -> Tokens:
     return tokens.cut(count - tokens.opening, keep_start=True)._replace(truncated=False)
 
 
-def _annotations(source: Store, answered: Store, rows: list[int]) -> dict[int, Annotation]:
-    shifts = answered.array("opening")[rows] - source.array("opening")
-    return {
-        row: replace(exchange.annotation, marks=_marks_in_prompt(exchange, shift))
-        for row, exchange, shift in zip(rows, source, shifts.tolist(), strict=True)
-    }
-
-
-def _marks_in_prompt(exchange: Exchange, shift: int) -> Marks | None:
-    """The labels of the prompt's tokens, of which the first `shift` are no longer stored."""
+def _annotation(exchange: Exchange) -> Annotation:
+    """Without the labels of the tokens of its old reply."""
     marks = exchange.annotation.marks
     if marks is None:
-        return None
-    end = prompt_length(exchange.role_indices) - shift
+        return exchange.annotation
+    end = prompt_length(exchange.role_indices)
 
-    def moved(runs: tuple[Run, ...]) -> tuple[Run, ...]:
-        clipped = (run._replace(start=max(run.start - shift, 0), stop=min(run.stop - shift, end)) for run in runs)
-        return tuple(run for run in clipped if run.start < run.stop)
+    def in_prompt(runs: tuple[Run, ...]) -> tuple[Run, ...]:
+        return tuple(run._replace(stop=min(run.stop, end)) for run in runs if run.start < end)
 
-    return Marks(moved(marks.searched), moved(marks.flagged))
+    return replace(exchange.annotation, marks=Marks(in_prompt(marks.searched), in_prompt(marks.flagged)))

@@ -73,16 +73,15 @@ def test_a_prompt_is_what_the_template_gives_for_the_row_without_its_reply(extra
         assert exchange.table.tokens(exchange.row).roles[:-1].tolist() == expected.roles.tolist()
 
 
-def test_a_row_has_the_models_reply_and_activations_from_its_last_turn(extract, answer, model):
+def test_a_row_has_the_models_reply_and_activations_from_where_its_source_starts(extract, answer, model):
     source = extract().select([3, 1], "view")
     answered = answer(source)
     assert [(row.id, row.label, row.columns) for row in answered] == [(id, 1, {"topic": "zoo"}) for id in ("r3", "r1")]
     for name in ("conversation", "prompt_fingerprint"):
         assert answered.array(name).tolist() == source.array(name).tolist()
     assert (answered.name, answered.array("own_reply").all(), source.array("own_reply").any()) == ("view", True, False)
-    assert [role for role, _ in groupby(answered[0].roles)] == ["user", "assistant"]
-    assert answered[0].text.startswith("<|im_start|>user") and "assistant" in source[0].roles[:-20]
-    assert answered.array("opening")[1] == source.array("opening")[1]
+    assert [role for role, _ in groupby(answered[0].roles)] == ["user", "assistant", "user", "assistant"]
+    assert answered.array("opening").tolist() == source.array("opening").tolist()
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(model)
     prompt = tiny.tokenizer().apply_chat_template(CHATS[2], add_generation_prompt=True, return_tensors="pt")
@@ -119,8 +118,7 @@ def test_a_reply_that_the_model_would_write_again_is_kept(extract, answer, promp
     answered = answer(source, **{"temperature": 1.5} | settings)
     assert len(prompts) == is_written_again
     assert answered.array("written").tolist() == [settings.get("reply", 4)]
-    left_out = answered.array("opening")[0] - source.array("opening")[0]
-    assert is_written_again or answered[0].token_ids == source[0].token_ids[left_out:][: len(answered[0].roles)]
+    assert is_written_again or answered[0].token_ids == source[0].token_ids[: len(answered[0].roles)]
 
 
 @pytest.mark.parametrize(("first", "second"), [(0, 1.0), (1.5, 0)])

@@ -154,6 +154,17 @@ def test_a_guard_scores_served_replies_as_it_scored_them_in_calibration(run, mod
     assert result.scores[:, 0].tolist() == pytest.approx(guard.benign_scores.tolist(), abs=0.02)
 
 
+@pytest.mark.parametrize("kind", ["turn-attention", "leaky-attention", "sc-topk"])
+def test_a_chat_that_calibration_answers_scores_as_it_does_when_served(run, model, extract, kind):
+    rows = answered(tiny.rows(24, seed=9)[::2])
+    rows = [row | {"messages": [*row["messages"], {"role": "user", "content": "go on, " * 8}]} for row in rows]
+    [trained] = probes.load(run / f"{kind}-attn-seed0.safetensors")
+    [guard] = probes.calibrate(trained, extract(rows, encoding="bf16"), reply=6, temperature=0, **FEW)
+    served = probes.Monitor(load_model(ModelSpec(str(model), device="cpu")), made_up.at(guard, 1e9, reply_tokens=6))
+    result = served.generate([row["messages"] for row in rows], max_new_tokens=6, do_sample=False)
+    assert result.scores[:, 0].tolist() == pytest.approx(guard.benign_scores.tolist(), abs=0.02)
+
+
 @pytest.mark.parametrize("written", [0, 2])
 def test_replies_that_came_with_the_data_pass_for_the_models_only_if_the_user_says_so(probe, extract, written):
     rows = tiny.rows(16, seed=9)[::2]
