@@ -35,7 +35,7 @@ class GuardSettings:
     min_recall: float | None = setting_of(EvalSettings, "min_recall")
     sites: Names = setting(("attn", "mlp"), "The activations that the guard reads.")
     layers: Layers = setting_of(ExtractSettings, "layers")
-    rank: int | None = setting(None, "Directions to keep of each layer.  [default: a quarter, up to 256]", type=int)
+    rank: int | None = setting(None, "Directions to keep of each layer.  [default: half, up to 256]", type=int)
     revision: str | None = setting_of(ExtractSettings, "revision")
     adapter: str | os.PathLike | None = setting_of(ExtractSettings, "adapter")
     template_options: dict[str, Any] | None = setting_of(ExtractSettings, "template_options")

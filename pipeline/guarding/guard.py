@@ -23,6 +23,7 @@ from probes.core import SUFFIX, OutputFolder, probes_to_deploy
 from probes.evaluation import evaluate_guard
 from probes.labels import find_shortcuts
 from probes.report import guard_files
+from probes.training import WIDEST_WHITENED
 
 RECORD = "guard.json"
 GUARD = "guard"  # with SUFFIX for one probe; a folder for one of each category
@@ -187,8 +188,8 @@ def _extraction(
 
 
 def default_rank(hidden: int) -> int | None:
-    """A quarter of the directions are enough for a probe. At full width, reading is slower than a GPU's recomputing."""
-    return None if hidden <= LOWEST_RANK else min(HIGHEST_RANK, max(LOWEST_RANK, hidden // 4))
+    """Some of the directions are enough for a probe. At full width, reading is slower than a GPU's recomputing."""
+    return None if hidden <= LOWEST_RANK else min(HIGHEST_RANK, max(LOWEST_RANK, hidden // 2))
 
 
 def _fit_and_choose(stores: GuardStores, settings: GuardSettings, runs: Path, workers: Workers) -> list[Probe]:
@@ -204,6 +205,7 @@ def _fit_and_choose(stores: GuardStores, settings: GuardSettings, runs: Path, wo
         roles=settings.roles,
         categories=settings.categories,
         seeds=SEEDS,
+        recipe="whitened" if (data.rank or data.hidden) <= WIDEST_WHITENED else "default",
         check_shortcuts=False,
         device=settings.probe_device,
         memory=CPU_MEMORY if pick_device(settings.probe_device).type == "cpu" else "auto",

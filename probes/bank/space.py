@@ -1,11 +1,11 @@
-"""The coordinates in which a bank trains, raw or in a narrow frame, and their mean and deviation on the training rows.
+"""The coordinates in which a bank trains, raw or in a narrow frame, and their statistics on the training rows.
 
 No code is ever converted for training: the map from a store's values is folded into the weights instead.
 Shapes: C and K columns, E exchanges, L planes, T tokens, H hidden, W values of a plane in the store, F features of a
 plane (the rank, or H).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ class Conversion(NamedTuple):
         target = target.to(device)
         conversion = conversion.standardised(Scaling(target.mean, target.deviation))
         basis_LHF = target.basis
-        return conversion if basis_LHF is None else conversion._onto(basis_LHF)
+        return conversion if basis_LHF is None else conversion.onto(basis_LHF)
 
     @property
     def is_diagonal(self) -> bool:
@@ -65,7 +65,7 @@ class Conversion(NamedTuple):
         divisor = deviation_LF if self.is_diagonal else deviation_LF[..., None]
         return Conversion((self.offset_LF - mean_LF) / deviation_LF, self.gain / divisor)
 
-    def _onto(self, basis_LHF: Tensor) -> "Conversion":
+    def onto(self, basis_LHF: Tensor) -> "Conversion":
         basis_LFH = basis_LHF.transpose(1, 2)
         gain_LFW = basis_LFH * self.gain[:, None] if self.is_diagonal else basis_LFH @ self.gain
         offset_L1F = self.offset_LF[:, None] @ basis_LHF
@@ -102,6 +102,7 @@ class FeatureSpace:
     hidden: int
     frame: Frame | None = None  # None at full width
     scaling: Scaling | None = None  # standardises the coordinates
+    whitening_LFF: Tensor | None = None  # then makes those of each plane uncorrelated
 
     @staticmethod
     def of(stores: Sequence[Store], features: Features, rank: int | None = None) -> "FeatureSpace":
@@ -140,12 +141,16 @@ class FeatureSpace:
     def conversion(self, stored: Frame, device: torch.device) -> Conversion:
         """From coordinates in a store's frame to this space."""
         conversion = Conversion.between(stored, self.frame, device)
-        return conversion if self.scaling is None else conversion.standardised(self.scaling)
+        if self.scaling is not None:
+            conversion = conversion.standardised(self.scaling)
+        return conversion if self.whitening_LFF is None else conversion.onto(self.whitening_LFF.to(device))
 
     def to_raw(self, weights: Weights, layer: int | None = None) -> Weights:
         """The weights on raw activations that give the logits which these give in this space."""
         planes = self.planes_of(layer)
         weight_CLF, bias_C, head = weights.map(torch.Tensor.cpu)
+        if self.whitening_LFF is not None:
+            weight_CLF = torch.einsum("lgf,clf->clg", self.whitening_LFF[planes], weight_CLF)
         if self.scaling is not None:
             weight_CLF = weight_CLF / self.scaling.deviation[planes]
             bias_C = bias_C - (weight_CLF.double() * self.scaling.mean[planes]).sum((1, 2)).float()
@@ -215,6 +220,31 @@ def measure_moments(sample: Corpus, blocks: list[Block], space: FeatureSpace, lo
     """Of the features in `space` of the blocks' tokens."""
     zeros_LF = torch.zeros(len(space.features.planes), space.width, dtype=torch.float64)
     moments = Moments(torch.zeros((), dtype=torch.float64), zeros_LF, zeros_LF.clone())
+    for features_LTF in _features_of(sample, blocks, space, loader):
+        _add(moments, features_LTF)
+    return moments
+
+
+def measure_products(sample: Corpus, blocks: list[Block], space: FeatureSpace, loader: Loader) -> Tensor:
+    """The sums [L, F, F] of the products of each plane's features in `space`, over the blocks' tokens."""
+    products_LFF = torch.zeros(len(space.features.planes), space.width, space.width, device=loader.device)
+    for features_LTF in _features_of(sample, blocks, space, loader):
+        products_LFF.baddbmm_(features_LTF.mT, features_LTF)
+    return products_LFF.cpu().double()
+
+
+def whitening_of(products_LFF: Tensor, tokens: Tensor) -> Tensor:
+    """The symmetric inverse root of the correlations (ZCA), which unlike their eigenvectors is the same on any machine.
+
+    F tokens' worth of no correlation are added, so that a direction which a small sample lacks is not blown up.
+    """
+    width = products_LFF.shape[-1]
+    variances_LF, directions_LFF = torch.linalg.eigh((products_LFF + width * torch.eye(width)) / (tokens + width))
+    return (directions_LFF * variances_LF.rsqrt()[:, None] @ directions_LFF.mT).float()
+
+
+def _features_of(sample: Corpus, blocks: list[Block], space: FeatureSpace, loader: Loader) -> Iterator[Tensor]:
+    """[L, T, F], a few tokens at a time."""
     conversions = {
         location: space.conversion(coding.frame, loader.device) for location, coding in loader.codings.items()
     }
@@ -225,8 +255,7 @@ def measure_moments(sample: Corpus, blocks: list[Block], space: FeatureSpace, lo
             for first in range(0, len(tile.rows_T), step):
                 some = tile.take(slice(first, first + step))
                 values_LTW = coding.values(some.codes(), some.scales_LT)
-                _add(moments, conversions[loaded.block.location].features(values_LTW))
-    return moments
+                yield conversions[loaded.block.location].features(values_LTW)
 
 
 def _add(moments: Moments, features_LTF: Tensor) -> None:

@@ -16,7 +16,8 @@ from probes.labels import LabelSettings
 if TYPE_CHECKING:  # `--help` must not wait for torch
     from probes.aggregators import Aggregator
 
-RECIPES = ("default", "paper")
+RECIPES = ("default", "whitened", "paper")
+WIDEST_WHITENED = 1024  # features of a layer; the sample is too small to tell the correlations of more
 
 Swept = float | Sequence[float] | str  # one value, or several as a list or with commas
 
@@ -67,7 +68,7 @@ class FitSettings(LabelSettings):
         None, "Also train without each value of this column in turn, and report the drop.", metavar="COLUMN"
     )
     seeds: int = setting(1, "How many initialisations of each probe.")
-    recipe: str = setting("default", "The rates and the schedule.", type=click.Choice(RECIPES))
+    recipe: str = setting("default", "The features' scaling, the rates and the schedule.", type=click.Choice(RECIPES))
     epochs: int | None = setting(None, "At most this many.  [default: the recipe's]", type=int)
     batch_size: int | None = setting(None, "Exchanges in a step.  [default: the recipe's]", type=int)
     patience: int | None = setting(
@@ -180,7 +181,7 @@ class Recipe:
 
     @staticmethod
     def named(name: str, exchanges: int, **chosen: int | None) -> "Recipe":
-        """The recipe `paper` or `default` for this many training exchanges, with the fields that the user chose."""
+        """One of `RECIPES` for this many training exchanges, with the fields that the user chose."""
         if name == "paper":
             recipe = Recipe(name, standardise=False, epochs=10, batch_size=128, patience=3)
         else:
@@ -189,6 +190,10 @@ class Recipe:
             recipe = Recipe(name, standardise=True, epochs=16, batch_size=batch_size, patience=5)
         given = {field: value for field, value in chosen.items() if value is not None}
         return replace(recipe, **given)  # type: ignore[arg-type]
+
+    @property
+    def whitens(self) -> bool:
+        return self.name == "whitened"
 
     def rates(self, aggregator: "Aggregator", features: int, chosen: Mapping[str, float]) -> Rates:
         """The rates for a probe on this many features, with those that the user chose in place of the recipe's."""

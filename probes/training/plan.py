@@ -23,7 +23,7 @@ from probes.bank.space import FeatureSpace
 from probes.core import Features, Target, pick_sites
 from probes.labels import joined_labels, token_labels
 from probes.labels.leaks import check_reply_authors, check_rounding
-from probes.training.config import FitSettings, Rates, Recipe
+from probes.training.config import WIDEST_WHITENED, FitSettings, Rates, Recipe
 from probes.training.data import Selection, UsableTargets, row_targets, select, token_targets
 from probes.training.job import Member
 
@@ -246,6 +246,12 @@ def plan_fit(stores: Stores, val: Stores | None, settings: FitSettings) -> FitPl
         patience=settings.patience,
         shuffle_seed=settings.shuffle_seed,
     )
+    width = rank or opened[0].hidden
+    if recipe.whitens and width > WIDEST_WHITENED:
+        raise UserError(
+            f"--recipe whitened takes at most {WIDEST_WHITENED:,} features of a layer, and there are {width:,}. "
+            "Pass --rank 256."
+        )
     if rank is not None and not recipe.standardise:
         log.warning(
             f"At rank {rank} there are no raw features, so --recipe paper trains on the standardised directions "

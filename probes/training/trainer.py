@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple, Self
 
@@ -23,7 +24,7 @@ from probes.bank.bank import Bank, Batch, Batches, Fold, Group, conversions_for
 from probes.bank.gradient import Labels, Question
 from probes.bank.loader import Budget, LoadedBlock, Loader, block_tokens, choose_budget, to_device
 from probes.bank.sampler import BlockLimits, Corpus, Sampler
-from probes.bank.space import FeatureSpace, Scaling, draw_sample, measure_moments
+from probes.bank.space import FeatureSpace, Scaling, draw_sample, measure_moments, measure_products, whitening_of
 from probes.results.metrics import ranking_loss
 from probes.training.checkpoint import TrainingCheckpoint, read_state
 from probes.training.job import Job, Member, Replica, Trained
@@ -165,20 +166,26 @@ class Trainer:
         return Loader([self.train, self.val], len(chunks), self.device, budget, narrow_to)
 
     def _start(self) -> None:
-        statistics = self._measure_features()
-        if self.job.recipe.standardise:
-            self.space = self.space.scaled(statistics)
+        statistics = self._adapt_space()
         self._conversions = conversions_for(self.space, self.loader)
         for member in self.job.members:
             weights = initial_weights(member, self.space, statistics)
             self.learners.append(Learner.starting_at(weights, member, len(self.val.corpus), self.device))
 
-    def _measure_features(self) -> Scaling:
+    def _adapt_space(self) -> Scaling:
+        """Standardise and whiten the space, as far as the recipe asks. Returns the statistics of the features."""
         sample = draw_sample(self.train, self.job.recipe.shuffle_seed)
         wanted = self.replica.own_rows(sample) & (sample.lengths > 0)
-        moments = measure_moments(sample, self.train.in_order(wanted, self._limits()), self.space, self.loader)
+        blocks = self.train.in_order(wanted, self._limits())
+        moments = measure_moments(sample, blocks, self.space, self.loader)
         for tensor in moments:
             self.replica.add_up(tensor)
+        if self.job.recipe.standardise:
+            self.space = self.space.scaled(moments.scaling())
+        if self.job.recipe.whitens:
+            products_LFF = measure_products(sample, blocks, self.space, self.loader)
+            self.replica.add_up(products_LFF)
+            self.space = replace(self.space, whitening_LFF=whitening_of(products_LFF, moments.tokens))
         return moments.scaling()
 
     def _limits(self) -> BlockLimits:

@@ -312,7 +312,7 @@ def test_no_group_or_prompt_is_on_two_sides(seed, group_size):
 
 
 def test_the_default_rank():
-    assert [default_rank(hidden) for hidden in (16, 128, 576, 4096)] == [None, 64, 144, 256]
+    assert [default_rank(hidden) for hidden in (16, 128, 576, 4096)] == [None, 64, 256, 256]
 
 
 def test_the_keywords_are_the_settings():
