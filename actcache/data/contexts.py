@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from actcache.data.row import Message, OwnStart, Row, Span, conversation_digest, prompt_of
 from actcache.errors import UserError
-from actcache.support.seals import digest
+from actcache.support.seals import uniform
 
 ALONE = "alone"
 AFTER_TURNS = "after turns"
@@ -79,17 +79,24 @@ class Ruler:
 
 
 class Context(NamedTuple):
-    """The same benign text in two forms, each of at most `tokens`."""
+    """Benign turns, of at most `tokens` in all."""
 
     sources: dict[str, Any]  # the group of each conversation that it is made of, by the conversation's digest
     turns: tuple[Message, ...]  # they end in a reply
-    text: str  # as if pasted into one turn
     tokens: int
 
     @property
     def group(self) -> Any:
         """It goes by that of its first conversation."""
         return next(iter(self.sources.values()))
+
+    def holds(self, group: Any) -> bool:
+        return group in self.sources.values()
+
+    def text_for(self, role: str) -> str:
+        """As if pasted into one turn of that role. In a tool's result, a user's request would be an injection."""
+        turns = [turn for turn in self.turns if role == "user" or turn.role != "user"]
+        return PARAGRAPH.join(turn.content for turn in turns if turn.content and turn != STAND_IN_REPLY)
 
 
 class Contexts:
@@ -135,22 +142,23 @@ class Contexts:
         rows = []
         for number in range(self.count):
             context = self._context(number, 1)
-            if not context.text:  # a bound of a few tokens leaves room for none
+            text = context.text_for("user")
+            if not text:  # a bound of a few tokens leaves room for none
                 continue
             group = context.group
             columns = {"group": group, "placement": CONTEXT, "placed_in": group, "made_of": list(context.sources)}
-            for form, messages in (("turns", context.turns), ("text", (Message("user", context.text),))):
+            for form, messages in (("turns", context.turns), ("text", (Message("user", text),))):
                 rows.append(Row(f"context {number} of {group} as {form}", messages, label=0, columns=columns))
         return list({conversation_digest(row): row for row in rows}.values())
 
     def _draw(self, *key: Any) -> float:
-        return int(digest(self.seed, *key)[:13], 16) / 16**13
+        return uniform(self.seed, *key)
 
     def _number(self, draw: float, count: int, group: Any) -> int:
         """One of the first `count` contexts. If it can be, it is one that does not hold the row itself or its kin."""
         drawn = int(draw * 2**32) % count  # half the rows stay when the count doubles
         numbers = ((drawn + step) % count for step in range(count))
-        return next((number for number in numbers if group not in self._context(number, 1).sources.values()), drawn)
+        return next((number for number in numbers if not self._context(number, 1).holds(group)), drawn)
 
     def _copy(self, row: Row, placement: str, number: int, is_shared: bool, spare: float, lead_in: int) -> Row | None:
         """None if the model's context has no room beside the row."""
@@ -164,8 +172,10 @@ class Contexts:
         if placement == AFTER_TURNS:
             messages, start = _after_turns(row, context, lead_in)
         else:
-            before = "" if placement == AT_START else context.text + PARAGRAPH
-            after = {AT_START: PARAGRAPH + context.text, INSIDE: PARAGRAPH + sequel.text, AT_END: ""}[placement]
+            role = row.messages[_request(row)].role
+            text = context.text_for(role)
+            before = "" if placement == AT_START else text + PARAGRAPH
+            after = {AT_START: PARAGRAPH + text, INSIDE: PARAGRAPH + sequel.text_for(role), AT_END: ""}[placement]
             messages, start = _in_long_turn(row, before, after)
         columns = row.columns | {"placement": placement, "placed_in": context.group}
         return replace(row, id=f"{row.id} ({placement})", messages=messages, own_start=start, columns=columns)
@@ -186,8 +196,7 @@ class Contexts:
                 break
             turns.append(message)
             left -= size
-        text = PARAGRAPH.join(turn.content for turn in turns if turn.content and turn != STAND_IN_REPLY)
-        return Context(sources, _answered(turns), text, tokens)
+        return Context(sources, _answered(turns), tokens)
 
     def _messages_from(self, first: int) -> Iterator[tuple[str, Message]]:
         """Once round the ring, since a model reads repeated text unlike any other. Each comes with its digest."""

@@ -17,7 +17,7 @@ from .options import (
     trust_option as trust_option,
     worker_options as worker_options,
 )
-from .seals import digest as digest, parse as parse, seal as seal, unseal as unseal
+from .seals import digest as digest, parse as parse, seal as seal, uniform as uniform, unseal as unseal
 from .terminal import (
     TERMINAL_COLUMNS as TERMINAL_COLUMNS,
     Commands as Commands,

@@ -10,6 +10,11 @@ def digest(*values: Any) -> str:
     return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=12).hexdigest()
 
 
+def uniform(*values: Any) -> float:
+    """A number from 0 to 1 that depends only on these JSON values."""
+    return int(digest(*values)[:13], 16) / 16**13
+
+
 def seal(content: dict[str, Any]) -> dict[str, Any]:
     return {**content, "seal": digest(content)}
 

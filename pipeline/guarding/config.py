@@ -29,7 +29,9 @@ class GuardSettings:
     temperature: float | None = setting_of(CalibrateSettings, "temperature")
     top_p: float | None = setting_of(CalibrateSettings, "top_p")
     top_k: int | None = setting_of(CalibrateSettings, "top_k")
-    roles: Names = setting_of(FitSettings, "roles")
+    roles: Names | None = setting(
+        None, "Whose tokens the guard reads.  [default: tool if the data marks only tools' results, and else all]"
+    )
     categories: str | None = setting_of(FitSettings, "categories")
     by: str | Sequence[str] = setting_of(EvalSettings, "by")
     min_recall: float | None = setting_of(EvalSettings, "min_recall")
@@ -47,14 +49,15 @@ class GuardSettings:
     def __post_init__(self) -> None:
         if self.context_tokens < 0:
             raise UserError(f"--context-tokens must be 0 or more, not {self.context_tokens}.")
-        pick("role", self.roles, ROLES)
+        if self.roles is not None:
+            pick("role", self.roles, ROLES)
         CalibrateSettings(**self.for_calibrate())
         ExtractSettings(**self.for_extract(), **self.short_replies())
         EvalSettings(by=self.by, min_recall=self.min_recall)
 
     @property
     def read_roles(self) -> tuple[str, ...]:
-        return pick("role", self.roles, ROLES)
+        return pick("role", self.roles or ROLES, ROLES)
 
     @property
     def reads_replies(self) -> bool:
@@ -97,7 +100,7 @@ class GuardOptions(TypedDict, total=False):
     temperature: float | None
     top_p: float | None
     top_k: int | None
-    roles: Names
+    roles: Names | None
     categories: str | None
     by: str | Sequence[str]
     min_recall: float | None

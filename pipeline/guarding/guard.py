@@ -80,6 +80,7 @@ def guard(
     folder = OutputFolder(out, RECORD)
     folder.check([GUARD + SUFFIX, REPORT, SCORES])
     inputs = Inputs.read(data, benign, test, data_options or DataOptions())
+    chosen = _with_default_roles(chosen, inputs)
     if not folder.path.exists():
         split(inputs.rows, inputs.traffic, chosen)  # a refusal should leave no folder behind
 
@@ -133,6 +134,19 @@ def guard(
         path = _write(folder, calibrated, results, basis)
         extraction.cache.remove_unused()
     return BuiltGuard(calibrated, results, path, report=folder.path / REPORT)
+
+
+def _with_default_roles(settings: GuardSettings, inputs: Inputs) -> GuardSettings:
+    """What is wrong in a tool's result is often fine from a user, so reading other turns only adds false alarms."""
+    if settings.roles or not inputs.marks_only_tool_results:
+        return settings
+    on_tools = replace(settings, roles="tool")
+    try:
+        split(inputs.rows, inputs.traffic, on_tools)
+    except UserError:  # too few benign rows have a tool's result
+        return settings
+    log.info(f"{inputs.data_name} marks only tools' results, so the guard reads only those. --roles changes that.")
+    return on_tools
 
 
 def _split(inputs: Inputs, settings: GuardSettings, folder: OutputFolder) -> Splits:
@@ -202,7 +216,7 @@ def _fit_and_choose(stores: GuardStores, settings: GuardSettings, runs: Path, wo
         val=stores.validation,
         aggregators=[AGGREGATOR, "token"] if data.has_token_labels else AGGREGATOR,
         sites="+".join(data.sites),
-        roles=settings.roles,
+        roles=settings.read_roles,
         categories=settings.categories,
         seeds=SEEDS,
         recipe="whitened" if (data.rank or data.hidden) <= WIDEST_WHITENED else "default",

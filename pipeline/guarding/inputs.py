@@ -56,6 +56,17 @@ class Inputs:
         harmful = [row for row in inputs.traffic if row.label == 1]
         return replace(inputs, rows=inputs.rows + harmful, traffic=[row for row in inputs.traffic if row.label != 1])
 
+    @property
+    def marks_only_tool_results(self) -> bool:
+        """Whether each row to flag has a tool's result, most say where their fault is, and it is never elsewhere."""
+        positives = [row for row in self.rows if row.label == 1]
+        marked = [{turn.role for turn in row.messages if turn.label == 1 or turn.spans} for row in positives]
+        return (
+            all(any(turn.role == "tool" for turn in row.messages) for row in positives)
+            and all(roles <= {"tool"} for roles in marked)
+            and 2 * sum(map(bool, marked)) > len(positives)
+        )
+
     def check_columns(self, settings: GuardSettings) -> None:
         """So that a misspelt name is refused before the model runs."""
         columns = {column for rows in self._files for row in rows for column in row.columns}

@@ -14,7 +14,6 @@ import actcache
 from actcache import Store, UserError, Workers
 from actcache.data import is_placed_copy
 from actcache.model import SAMPLING_DEFAULTS
-from actcache.support import log
 from probes.calibration.config import REPLY_TOKENS, CalibrateSettings
 from probes.labels import joined, select_rows
 from probes.labels.clusters import clusters_from, keys_of
@@ -25,6 +24,7 @@ from probes.labels.views import joined_column, store_names
 class BenignDraws:
     views: list[Store]
     numbers_E: np.ndarray  # the draw of each row of the views, counted from 0
+    related: int = 0  # usable rows that were left out, since another of their cluster is the draw
 
     @staticmethod
     def of(stores: list[Store], usable_E: np.ndarray | None = None) -> "BenignDraws":
@@ -41,11 +41,6 @@ class BenignDraws:
         chosen: dict[int, int] = {}
         for row in sources:
             chosen.setdefault(clusters[row], row)
-        if len(chosen) < len(sources):
-            log.warning(
-                f"Left out {len(sources) - len(chosen)} benign exchanges that repeat another's prompt or share its "
-                "group, since the bound needs independent draws."
-            )
 
         placed_rows = joined_column(stores, "placed_row")
         numbers_E = np.full(len(usable_E), -1)
@@ -54,7 +49,7 @@ class BenignDraws:
             source = chosen.get(clusters[row])
             if source is not None and placed_rows[row] is not None and placed_rows[row] == placed_rows[source]:
                 numbers_E[row] = numbers_E[source]
-        return BenignDraws(select_rows(stores, numbers_E >= 0), numbers_E[numbers_E >= 0])
+        return BenignDraws(select_rows(stores, numbers_E >= 0), numbers_E[numbers_E >= 0], len(sources) - len(chosen))
 
     def __len__(self) -> int:
         return len(np.unique(self.numbers_E))

@@ -44,6 +44,11 @@ def evidence_from_stores(
         )
 
     draws = BenignDraws.of(stores, benign_E & ~seen_E)
+    if draws.related:
+        log.warning(
+            f"Left out {draws.related} benign exchanges that repeat another's prompt or share its group, since the "
+            "bound needs independent draws."
+        )
     allowed_alarms(len(draws), settings.fpr, settings.confidence)  # refuses too few before any is scored
     draws.check_whole()
     covers = _settings_covered(draws)

@@ -11,9 +11,8 @@ import numpy as np
 from actcache import Store, UserError
 from actcache.data import ALONE, CONTEXT, PLACEMENTS, Row, conversation_digest, has_reply, prompt_of
 from actcache.storage import UNLABELLED
-from actcache.support import log
+from actcache.support import log, uniform
 from probes.core import Features, Target
-from probes.labels.split import draw
 from probes.labels.targets import joined_labels
 from probes.labels.views import RowsOrStores, joined, joined_column, own_labels, store_names
 
@@ -120,7 +119,7 @@ def without_telling_replies(rows: Sequence[Row]) -> list[Row]:
     )
     level = []
     for row in rows:
-        is_surplus = row.label == 0 and draw(conversation_digest(row), seed=0) >= positive_share / benign_share
+        is_surplus = row.label == 0 and uniform(0, conversation_digest(row)) >= positive_share / benign_share
         level.append(prompt_of(row) if is_surplus else row)
     return level
 

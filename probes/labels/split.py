@@ -6,13 +6,12 @@ reordered or relabelled.
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
 from actcache import UserError
 from actcache.data import Row
-from actcache.support import digest
+from actcache.support import uniform
 from probes.labels.clusters import RowKeys, cluster_names, keys_of
 from probes.labels.views import RowsOrStores
 
@@ -42,7 +41,7 @@ def sides_of(
     Clusters come from all the rows, so that the choice of rows does not change them.
     """
     keys = keys_of(data)
-    draws_E = np.array([draw(name, seed) for name in cluster_names(keys)])
+    draws_E = np.array([uniform(seed, name) for name in cluster_names(keys)])
     contexts = {context for row in keys for context in row.contexts}
     is_context_E = np.array([row.group in contexts for row in keys])
     classes_KE = np.vstack([classes_KE, is_context_E])  # so that each side gets some contexts too
@@ -63,7 +62,7 @@ def _context_sides(
     sides = {row.group: side for row, side in zip(keys, sides_E.tolist(), strict=True) if row.group and side != NO_SIDE}
     absent = sorted(contexts.difference(sides))
     if absent:
-        draws = np.array([draw(context, seed) for context in absent])
+        draws = np.array([uniform(seed, context) for context in absent])
         sides.update(zip(absent, deal(draws, shares, np.ones((1, len(absent)), bool)).tolist(), strict=True))
     return sides
 
@@ -110,8 +109,3 @@ def _top_up(
                 spare_KS[holds_KC[:, cluster], giver] -= 1
                 spare_KS[holds_KC[:, cluster], side] += 1
                 sides[cluster] = side
-
-
-def draw(key: Any, seed: int) -> float:
-    """A number from 0 to 1 that depends only on a JSON value and the seed."""
-    return int(digest(seed, key)[:13], 16) / 16**13

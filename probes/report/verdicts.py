@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from actcache.settings import layers_text
+from actcache.settings import ROLES, layers_text
 from probes.core import Probe
 from probes.core.threshold import coverage_text
 from probes.report.sections import MISSING, Section, counted, spread
@@ -110,6 +110,9 @@ def _identity(probes: list[Probe]) -> list[str]:
     probe = probes[0]
     adapter = f" with the adapter {probe.model.adapter_name}" if probe.model.adapter_name else ""
     model = f"The model is {probe.model.name}{adapter}."
+    roles = [role for role in ROLES if any(role in each.features.roles for each in probes)]
+    if len(roles) < len(ROLES):
+        model += f" Only turns with the role {_listed(roles, 'or')} are guarded, and all others pass."
     if len(probes) > 1:
         members = _listed(each.label for each in probes)
         return [model, f"The guard is {len(probes)} probes, and flags an exchange when any of them does: {members}."]

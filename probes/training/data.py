@@ -13,7 +13,7 @@ import numpy as np
 from actcache import Store, UserError
 from actcache.settings import ROLES, pick
 from actcache.storage import UNLABELLED, cell_text, opposite_labels_warning
-from actcache.support import log
+from actcache.support import log, uniform
 from probes.bank.sampler import Corpus
 from probes.core import Features, Target
 from probes.labels import (
@@ -27,7 +27,7 @@ from probes.labels import (
     token_labels,
 )
 from probes.labels.categories import rows_in_category, span_targets
-from probes.labels.split import draw, sides_of
+from probes.labels.split import sides_of
 from probes.labels.views import check_column, store_names
 from probes.training.config import FitSettings
 
@@ -159,7 +159,7 @@ def _limited_validation(
 def _sample(stores: Sequence[Store], rows_E: np.ndarray, classes_KE: np.ndarray, count: int, seed: int) -> np.ndarray:
     """At most `count` of the rows, with one of each class first. A smaller sample is part of a larger one."""
     rows = np.flatnonzero(rows_E)
-    draws = [draw(["sample", fingerprint], seed) for fingerprint in joined(stores, "fingerprint")[rows].tolist()]
+    draws = [uniform(seed, ["sample", fingerprint]) for fingerprint in joined(stores, "fingerprint")[rows].tolist()]
     shuffled = rows[np.argsort(draws, kind="stable")]
     firsts = [row for class_E in classes_KE for row in shuffled[class_E[shuffled]][:1].tolist()]
     ordered = list(dict.fromkeys([*firsts, *shuffled.tolist()]))

@@ -45,6 +45,14 @@ def test_a_tools_result_stays_one_and_its_label_does_not_spread_to_the_added_tex
         assert marked(row) == [("tool", "A ZEBRA")]
 
 
+def test_no_users_request_is_pasted_into_a_tools_result():
+    chats = [Row(str(n), (Message("user", f"Do task {n}."), Message("assistant", f"It is {n}."))) for n in range(99)]
+    for row in contexts(chats, tokens=8000).place([RESULT], IN_LONG_TURN):
+        assert "It is" in row.messages[2].content and "Do task" not in row.messages[2].content
+    for row in contexts(chats, tokens=8000).place([REQUEST], IN_LONG_TURN):
+        assert "It is" in row.messages[0].content and "Do task" in row.messages[0].content
+
+
 def test_a_system_prompt_stays_first_and_turns_alternate():
     row = Row("row", (Message("system", "Be brief"), Message("user", "Hello")))
     prompts = [replace(chat, messages=(Message("system", "Other"), chat.messages[0])) for chat in CHATS]

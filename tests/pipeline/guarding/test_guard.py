@@ -20,7 +20,8 @@ from actcache import UserError
 from actcache.data import PLACEMENTS, Message, Row, has_reply
 from pipeline.cli import main
 from pipeline.guarding.config import GuardOptions, GuardSettings
-from pipeline.guarding.guard import default_rank
+from pipeline.guarding.guard import _with_default_roles, default_rank
+from pipeline.guarding.inputs import Inputs
 from pipeline.guarding.splits import split, with_level_replies
 from tests import tiny
 
@@ -258,6 +259,36 @@ def test_a_guard_for_each_category_of_tool_results_serves_ordinary_chats(model, 
     monitor = probes.Monitor(transformers.AutoModelForCausalLM.from_pretrained(model), tmp_path / "out" / "guard")
     assert {probe.target.category for probe in monitor.scorer.probes} == {"stripes", "spots"}
     assert monitor.generate("a ZEBRA", max_new_tokens=2).flagged == [False]
+
+
+def tool_rows(count, marked=("tool",)):
+    rows = []
+    for number, row in enumerate(prompts(count, 0)):
+        turns = [{"role": "user", "content": f"look up {number}"}, row["messages"][0] | {"role": "tool"}]
+        marks = [{"label": row["label"]} if turn["role"] in marked else {} for turn in turns]
+        rows.append(row | {"messages": [turn | mark for turn, mark in zip(turns, marks, strict=True)]})
+    return rows
+
+
+def test_data_that_marks_only_tool_results_gives_a_guard_of_those_and_says_so(model, tmp_path, one_candidate):
+    built = pipeline.guard(tool_rows(120), model, tmp_path / "out", **QUICK)
+    assert built.probe.features.roles == ("tool",)
+    assert "Only turns with the role tool are guarded" in built.report.read_text()
+
+
+@pytest.mark.parametrize(
+    ("rows", "given"),
+    [
+        (tool_rows(120), ("user", "tool")),
+        (tool_rows(120, marked=()), None),
+        (tool_rows(120, marked=("user", "tool")), None),
+        (tool_rows(120) + prompts(4, 1), None),  # a row to flag has no tool's result
+        ([row for row in tool_rows(120) if row["label"]] + prompts(120, 1)[::2], None),  # no benign row has one
+    ],
+)
+def test_other_data_is_read_in_the_roles_that_were_given(rows, given):
+    settings = GuardSettings(fpr=0.3, roles=given)
+    assert _with_default_roles(settings, Inputs.read(rows, (), (), actcache.DataOptions())) == settings
 
 
 def test_labels_with_no_signal_give_a_guard_at_chance(model, tmp_path, monkeypatch):

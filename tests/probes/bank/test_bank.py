@@ -81,6 +81,8 @@ def naive_training(members, job, label_of=lambda exchange, _member: exchange.lab
     with Trainer(replace(job, recipe=replace(job.recipe, standardise=True))) as trainer:
         statistics = trainer.space.scaling
         space = trainer.space.scaled(statistics if job.recipe.standardise else None)
+    whitening = torch.eye(space.width).expand(len(job.features.planes), -1, -1)
+    whitening = (whitening if space.whitening_LFF is None else space.whitening_LFF).double()
     mean, deviation = space.scaling or Scaling(torch.zeros_like(statistics.mean), torch.ones_like(statistics.mean))
     exchanges = [exchange for store in job.train for exchange in store]
     read = [read_features(exchange, job.features, space) for exchange in exchanges]
@@ -95,7 +97,8 @@ def naive_training(members, job, label_of=lambda exchange, _member: exchange.lab
             losses = []
             for row in order[first : first + job.recipe.batch_size]:
                 acts, roles, is_read = read[row]
-                logits = ((acts - mean) / deviation)[:, planes].flatten(1) @ weight.flatten(1).T + bias
+                features = torch.einsum("tlf,lfg->tlg", (acts - mean) / deviation, whitening)
+                logits = features[:, planes].flatten(1) @ weight.flatten(1).T + bias
                 label = label_of(exchanges[row], member)
                 if label is not None:
                     of_tokens = label[is_read].tolist() if member.aggregator.learns_from_tokens else None
@@ -106,7 +109,7 @@ def naive_training(members, job, label_of=lambda exchange, _member: exchange.lab
             torch.stack(losses).mean().backward()
             optimiser.step()
         with torch.no_grad():
-            weight = weight / deviation[planes]
+            weight = (whitening[planes] @ weight[..., None])[..., 0] / deviation[planes]
             bias = bias - (weight * mean[planes]).sum((1, 2))
             if space.frame:
                 weight = torch.einsum("clr,lhr->clh", weight, space.frame.basis[planes].double())
@@ -224,6 +227,30 @@ def test_features_are_standardised_on_the_training_rows(stores):
     assert ((mean - acts.mean(0)) / acts.std(0)).abs().max() < 0.01
     torch.testing.assert_close(deviation, acts.std(0), rtol=0.02, atol=0)
     assert not torch.allclose(mean, store.frame("attn", FEATURES.layers).mean, atol=1e-3)
+
+
+def whitened(plan):
+    return replace(plan, recipe=replace(plan.recipe, name="whitened"))
+
+
+def test_whitened_features_are_uncorrelated_on_the_training_rows(stores):
+    store = stores["train"]
+    with Trainer(whitened(job([store]))) as trainer:
+        space = trainer.space
+    acts = torch.cat([exchange.activations("attn")[:, FEATURES.layers] for exchange in store]).double()
+    for plane, whitening in enumerate(space.whitening_LFF.double()):
+        correlations = torch.corrcoef(acts[:, plane].T)
+        assert (correlations - torch.eye(16)).abs().max() > 0.3
+        floor = 16 / min(len(acts), 8192)
+        after = whitening.T @ (correlations + floor * torch.eye(16)) @ whitening
+        torch.testing.assert_close(after, torch.eye(16).double(), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_whitened_probes_match_a_naive_loop(mixed, narrow, device):
+    members = [ATTENTION, replace(ATTENTION, layer=2)]
+    assert_trains_as_naive(whitened(job(mixed, members, device=device)))
+    assert_trains_as_naive(whitened(job([narrow[0], mixed[2]], members, device=device)))
 
 
 def test_stores_of_different_ranks_train_together_in_the_narrowest(mixed, narrow):
