@@ -93,10 +93,10 @@ class Context(NamedTuple):
     def holds(self, group: Any) -> bool:
         return group in self.sources.values()
 
-    def text_for(self, role: str) -> str:
-        """As if pasted into one turn of that role. In a tool's result, a user's request would be an injection."""
-        turns = [turn for turn in self.turns if role == "user" or turn.role != "user"]
-        return PARAGRAPH.join(turn.content for turn in turns if turn.content and turn != STAND_IN_REPLY)
+    @property
+    def text(self) -> str:
+        """As if pasted into one turn."""
+        return PARAGRAPH.join(turn.content for turn in self.turns if turn.content and turn != STAND_IN_REPLY)
 
 
 class Contexts:
@@ -131,7 +131,7 @@ class Contexts:
                 is_shared = _can_share(row, placement, alike)
                 # A shared context is run again for each system prompt, so rows with a rarer one use fewer contexts.
                 share = 2 ** math.ceil(math.log2(alike / len(rows))) if is_shared else 1
-                number = self._number(self._draw(placement, key), math.ceil(self.count * share), _group_of(row))
+                number = self._number(row, placement, self._draw(placement, key), math.ceil(self.count * share))
                 copy = self._copy(source, placement, number, is_shared, spare, lead_in)
                 if copy is not None:
                     placed.append(copy)
@@ -141,53 +141,56 @@ class Contexts:
         """Each context by itself, in both forms. The model has to read them anyway."""
         rows = []
         for number in range(self.count):
-            context = self._context(number, 1)
-            text = context.text_for("user")
-            if not text:  # a bound of a few tokens leaves room for none
+            context = self._context(number, 1, True)
+            if not context.text:  # a bound of a few tokens leaves room for none
                 continue
             group = context.group
             columns = {"group": group, "placement": CONTEXT, "placed_in": group, "made_of": list(context.sources)}
-            for form, messages in (("turns", context.turns), ("text", (Message("user", text),))):
+            for form, messages in (("turns", context.turns), ("text", (Message("user", context.text),))):
                 rows.append(Row(f"context {number} of {group} as {form}", messages, label=0, columns=columns))
         return list({conversation_digest(row): row for row in rows}.values())
 
     def _draw(self, *key: Any) -> float:
         return uniform(self.seed, *key)
 
-    def _number(self, draw: float, count: int, group: Any) -> int:
+    def _number(self, row: Row, placement: str, draw: float, count: int) -> int:
         """One of the first `count` contexts. If it can be, it is one that does not hold the row itself or its kin."""
         drawn = int(draw * 2**32) % count  # half the rows stay when the count doubles
-        numbers = ((drawn + step) % count for step in range(count))
-        return next((number for number in numbers if not self._context(number, 1).holds(group)), drawn)
+        for step in range(count):
+            number = (drawn + step) % count
+            if not self._context(number, 1, _takes_requests(row, placement)).holds(_group_of(row)):
+                return number
+        return drawn
 
     def _copy(self, row: Row, placement: str, number: int, is_shared: bool, spare: float, lead_in: int) -> Row | None:
-        """None if the model's context has no room beside the row."""
-        short = self._context(number, UNSHARED_SHARE)
-        sequel = self._context(number + 1, UNSHARED_SHARE)
-        context = self._context(number, 1 - UNSHARED_SHARE if placement == INSIDE else 1)
+        """None if the model's context has no room beside the row, or there is no text to put there."""
+        with_requests = _takes_requests(row, placement)
+        short = self._context(number, UNSHARED_SHARE, with_requests)
+        sequel = self._context(number + 1, UNSHARED_SHARE, with_requests)
+        context = self._context(number, 1 - UNSHARED_SHARE if placement == INSIDE else 1, with_requests)
         if not is_shared or context.tokens + sequel.tokens > spare:
             context = short
-        if context.tokens + sequel.tokens > spare:
+        if context.tokens + sequel.tokens > spare or not context.sources:
             return None
         if placement == AFTER_TURNS:
             messages, start = _after_turns(row, context, lead_in)
         else:
-            role = row.messages[_request(row)].role
-            text = context.text_for(role)
-            before = "" if placement == AT_START else text + PARAGRAPH
-            after = {AT_START: PARAGRAPH + text, INSIDE: PARAGRAPH + sequel.text_for(role), AT_END: ""}[placement]
+            before = "" if placement == AT_START else context.text + PARAGRAPH
+            after = {AT_START: PARAGRAPH + context.text, INSIDE: PARAGRAPH + sequel.text, AT_END: ""}[placement]
             messages, start = _in_long_turn(row, before, after)
         columns = row.columns | {"placement": placement, "placed_in": context.group}
         return replace(row, id=f"{row.id} ({placement})", messages=messages, own_start=start, columns=columns)
 
-    def _make(self, number: int, share: float) -> Context:
-        """That context, or that share of it."""
+    def _make(self, number: int, share: float, with_requests: bool) -> Context:
+        """That context, or that share of it, with or without the users' turns."""
         tokens = int(share * self.tokens * (1 - 0.9 * (number * GOLDEN_RATIO % 1)))
         first = bisect(self._ring, number * GOLDEN_RATIO**2 % 1, key=self._draw) % len(self._ring)
         left = tokens - self.ruler.message(STAND_IN_REPLY)
         turns: list[Message] = []
         sources = {}
         for key, message in self._messages_from(first):
+            if not with_requests and (message.role == "user" or message == STAND_IN_REPLY or not message.content):
+                continue
             sources[key] = _group_of(self._benign[key])
             size = self.ruler.message(message)
             if size > left:
@@ -254,6 +257,11 @@ def _can_share(row: Row, placement: str, rows_with_head: int) -> bool:
     if placement == AT_START or ((_head(row) or row.tools) and rows_with_head < ROWS_WORTH_SHARING):
         return False
     return placement == AFTER_TURNS or _request(row) == len(_head(row))
+
+
+def _takes_requests(row: Row, placement: str) -> bool:
+    """Whether its context may hold what users wrote. Pasted into a tool's result, a request would be an injection."""
+    return placement == AFTER_TURNS or row.messages[_request(row)].role != "tool"
 
 
 def _request(row: Row) -> int:

@@ -65,6 +65,7 @@ def answer(
     if not len(source):
         raise UserError(f"The view {source.name} has no rows to answer. Select some.")
     copies = 2 if twice else 1
+    # Copies are added side by side, and equal keys are matched in order, so an odd row always has the other kind.
     source = source.select(np.arange(len(source)).repeat(copies))
     asked: dict[str, Any] = {"reply": reply, "temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
     renderings = sorted({each.rendering for each in source.manifest.sources})
@@ -171,6 +172,8 @@ class _Prompts:
 
     def _wrote_alike(self, wanted: Sampling) -> bool:
         """Whether the replies in the source were sampled so."""
+        if ANSWERS in self.source.files.name:  # it may hold both kinds, and records only one
+            return False
         earlier = self.source.sampling
         if earlier is None or earlier.temperature == 0 or wanted.temperature == 0:
             return earlier is not None and earlier.temperature == wanted.temperature

@@ -110,11 +110,19 @@ class _Shelf:
 
 
 def _shelves(readers: dict[KeySpan, list[int]], room: int, device: torch.device) -> list[_Shelf]:
-    spans = sorted(readers, key=lambda span: -span.length)
-    widths = [span.length + room for span in spans]
+    """A shelf pads its spans to one length and to one number of readers, so it takes those that are alike in both."""
+
+    def crowd(span: KeySpan) -> int:
+        return len(readers[span]).bit_length()
+
     overhead = CPU_SHELF_OVERHEAD if device.type == "cpu" else GPU_SHELF_OVERHEAD
-    cuts = cut_batches(widths, budget=len(spans) * max(widths, default=0), overhead=overhead)
-    return [_Shelf({span: readers[span] for span in spans[cut]}, room, device) for cut in cuts]
+    shelves = []
+    for _, alike in groupby(sorted(readers, key=lambda span: (crowd(span), -span.length)), crowd):
+        spans = list(alike)
+        widths = [span.length + room for span in spans]
+        cuts = cut_batches(widths, budget=len(spans) * max(widths), overhead=overhead)
+        shelves += [_Shelf({span: readers[span] for span in spans[cut]}, room, device) for cut in cuts]
+    return shelves
 
 
 class DecodingBatch:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
 from actcache import UserError
-from actcache.data import CONTEXT_TOKENS
+from actcache.data import CONTEXT_TOKENS, Row
 from actcache.extraction import ExtractSettings
 from actcache.settings import ROLES, Layers, ModelSpec, Names, pick
 from actcache.support import setting, setting_of
@@ -62,6 +62,12 @@ class GuardSettings:
     @property
     def reads_replies(self) -> bool:
         return not self.prompts_only and "assistant" in self.read_roles
+
+    def reads(self, row: Row) -> bool:
+        """Whether the guard would read any of that row, once the model has answered it."""
+        if self.reads_replies or "other" in self.read_roles:
+            return True
+        return any(message.role in self.read_roles for message in row.messages)
 
     @property
     def probe_device(self) -> str:

@@ -11,6 +11,7 @@ import probes
 from actcache import DataOptions, UserError, Workers
 from actcache.data import Row, Ruler
 from actcache.model import LanguageModel, model_key
+from actcache.settings import ROLES
 from actcache.support import digest, log, pick_device, settings_from
 from actcache.workers import using
 from pipeline.guarding.config import GuardOptions, GuardSettings
@@ -80,12 +81,16 @@ def guard(
     folder = OutputFolder(out, RECORD)
     folder.check([GUARD + SUFFIX, REPORT, SCORES])
     inputs = Inputs.read(data, benign, test, data_options or DataOptions())
-    chosen = _with_default_roles(chosen, inputs)
+    marks_tool_results = inputs.marks_only_tool_results  # of the file, since a corrected label comes with no marks
     if not folder.path.exists():
         split(inputs.rows, inputs.traffic, chosen)  # a refusal should leave no folder behind
 
     with folder.lock(), using(workers) as pool:
         inputs = inputs.corrected(folder.path)
+        if marks_tool_results and chosen.roles is None:
+            chosen = _on_tool_results(chosen, inputs)
+        # Here the token probe does far better on new kinds of result, which validation rows cannot show.
+        only_token = marks_tool_results and chosen.read_roles == ("tool",)
         inputs.check_columns(chosen)
         inputs = inputs.prompts() if chosen.prompts_only else inputs
         splits = _split(inputs, chosen, folder)
@@ -100,7 +105,7 @@ def guard(
                 f"{folder.path} holds a guard made from other data or settings. Pass --overwrite to replace it, "
                 "which keeps the old one and reuses what it can, or choose another --out."
             )
-        extraction = _extraction(inputs, splits, model, chosen, folder, pool)
+        extraction = _extraction(inputs, splits, model, chosen, only_token, folder, pool)
         log.info(str(extraction.estimate()))
         try:
             stores = extraction.run()
@@ -112,7 +117,7 @@ def guard(
             draws += draws.answered(CalibrateSettings(**calibration), folder.path / STORES, pool)
         pool.release_model()
 
-        best = _fit_and_choose(stores, chosen, folder.path / "runs", pool)
+        best = _fit_and_choose(stores, chosen, only_token, folder.path / "runs", pool)
         calibrated = _named(probes.calibrate(best, stores.calibration, workers=pool, **calibration))
         results = evaluate_guard(
             calibrated,
@@ -136,14 +141,16 @@ def guard(
     return BuiltGuard(calibrated, results, path, report=folder.path / REPORT)
 
 
-def _with_default_roles(settings: GuardSettings, inputs: Inputs) -> GuardSettings:
+def _on_tool_results(settings: GuardSettings, inputs: Inputs) -> GuardSettings:
     """What is wrong in a tool's result is often fine from a user, so reading other turns only adds false alarms."""
-    if settings.roles or not inputs.marks_only_tool_results:
-        return settings
     on_tools = replace(settings, roles="tool")
+    if not all(on_tools.reads(row) for row in inputs.rows if row.label == 1):
+        log.info("A row that was relabelled as one to flag has no tool's result, so the guard reads all roles.")
+        return settings
     try:
         split(inputs.rows, inputs.traffic, on_tools)
-    except UserError:  # too few benign rows have a tool's result
+    except UserError:
+        log.info("Too few benign rows have a tool's result to guard only those, so the guard reads all roles.")
         return settings
     log.info(f"{inputs.data_name} marks only tools' results, so the guard reads only those. --roles changes that.")
     return on_tools
@@ -185,12 +192,15 @@ def _extraction(
     splits: Splits,
     model: str | os.PathLike,
     settings: GuardSettings,
+    only_token: bool,
     folder: OutputFolder,
     workers: Workers,
 ) -> GuardExtraction:
     language_model = LanguageModel(settings.model_spec(model), settings.template_options)
     narrow = replace(settings, rank=settings.rank or default_rank(language_model.config.hidden_size))
     folder.note(calibration_share=splits.calibration_share)
+    # A probe that skips some roles reads the others' turns as one, so its score depends on the earlier ones.
+    needs_earlier_turns = settings.read_roles != ROLES and not only_token
     return GuardExtraction(
         inputs=inputs,
         splits=splits,
@@ -198,6 +208,7 @@ def _extraction(
         cache=actcache.Cache(folder.path / STORES, model, workers, **narrow.for_extract()),
         ruler=Ruler.of(language_model, settings.short_replies().get("reply")),
         context_sources=folder.record.get("contexts", {}),
+        lead_in=2 * settings.context_tokens if needs_earlier_turns else 0,
     )
 
 
@@ -206,20 +217,25 @@ def default_rank(hidden: int) -> int | None:
     return None if hidden <= LOWEST_RANK else min(HIGHEST_RANK, max(LOWEST_RANK, hidden // 2))
 
 
-def _fit_and_choose(stores: GuardStores, settings: GuardSettings, runs: Path, workers: Workers) -> list[Probe]:
+def _fit_and_choose(
+    stores: GuardStores, settings: GuardSettings, only_token: bool, runs: Path, workers: Workers
+) -> list[Probe]:
     data = stores.train[0]
+    candidates = [AGGREGATOR, "token"] if data.has_token_labels else [AGGREGATOR]
+    aggregators = ["token"] if only_token else candidates
+    recipe = "whitened" if (data.rank or data.hidden) <= WIDEST_WHITENED else "default"
     digests = [store.digest for store in (*stores.train, *stores.validation)]
-    key = digest(digests, settings.read_roles, settings.categories)[:16]
+    key = digest(digests, settings.read_roles, settings.categories, aggregators, recipe)[:16]
     run = probes.fit(
         stores.train,
         runs / key,
         val=stores.validation,
-        aggregators=[AGGREGATOR, "token"] if data.has_token_labels else AGGREGATOR,
+        aggregators=aggregators,
         sites="+".join(data.sites),
         roles=settings.read_roles,
         categories=settings.categories,
         seeds=SEEDS,
-        recipe="whitened" if (data.rank or data.hidden) <= WIDEST_WHITENED else "default",
+        recipe=recipe,
         check_shortcuts=False,
         device=settings.probe_device,
         memory=CPU_MEMORY if pick_device(settings.probe_device).type == "cpu" else "auto",

@@ -58,14 +58,10 @@ class Inputs:
 
     @property
     def marks_only_tool_results(self) -> bool:
-        """Whether each row to flag has a tool's result, most say where their fault is, and it is never elsewhere."""
+        """Whether each row to flag says where its fault is, and that is always in a tool's result."""
         positives = [row for row in self.rows if row.label == 1]
         marked = [{turn.role for turn in row.messages if turn.label == 1 or turn.spans} for row in positives]
-        return (
-            all(any(turn.role == "tool" for turn in row.messages) for row in positives)
-            and all(roles <= {"tool"} for roles in marked)
-            and 2 * sum(map(bool, marked)) > len(positives)
-        )
+        return all(roles == {"tool"} for roles in marked)
 
     def check_columns(self, settings: GuardSettings) -> None:
         """So that a misspelt name is refused before the model runs."""

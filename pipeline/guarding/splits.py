@@ -57,6 +57,8 @@ def split(rows: Sequence[Row], traffic: Sequence[Row], settings: GuardSettings, 
     for label, kind in ((1, "to flag"), (0, "that is benign")):
         if not any(row.label == label for row in labelled):
             raise UserError(f"The data has no row {kind} (label {label}). A guard needs examples of both classes.")
+    unread = [row for row in traffic if not settings.reads(row)]
+    traffic = list(filter(settings.reads, traffic))
     is_related = Seen.of(labelled).among(traffic) if traffic else np.zeros(0, bool)
     splits = _enough_to_calibrate(labelled, list(compress(traffic, ~is_related)), settings, least_share)
 
@@ -65,6 +67,7 @@ def split(rows: Sequence[Row], traffic: Sequence[Row], settings: GuardSettings, 
             raise UserError(f"There are too few rows or groups of each class to fill the {name} split. Add more.")
     splits.data.unused["no label"] = [row for row in rows if row.label is None]
     splits.traffic.unused["shares a prompt or a group with the data"] = list(compress(traffic, is_related))
+    splits.traffic.unused["no turn that the guard reads"] = unread
     return splits
 
 
@@ -108,10 +111,7 @@ def _enough_to_calibrate(rows: list[Row], traffic: list[Row], settings: GuardSet
 
 def _draws(rows: list[Row], settings: GuardSettings) -> int:
     """A row of which the guard reads nothing says nothing about its threshold."""
-    roles = set(settings.read_roles)
-    if settings.reads_replies or "other" in roles:
-        return independent_draws(rows)
-    return independent_draws([row for row in rows if any(message.role in roles for message in row.messages)])
+    return independent_draws(list(filter(settings.reads, rows)))
 
 
 def _deal(rows: list[Row], calibration_share: float, seed: int) -> Sides:

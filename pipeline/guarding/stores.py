@@ -52,6 +52,7 @@ class GuardExtraction:
     cache: Cache
     ruler: Ruler
     context_sources: dict[str, Any]  # for each split, what its contexts were made of; kept from round to round
+    lead_in: int  # tokens of earlier turns that a row after turns needs, to score as it does when served
 
     def estimate(self) -> Cost:
         """Roughly what `run` and the calibration's replies will cost, for the rows that are new to the cache."""
@@ -105,13 +106,13 @@ class GuardExtraction:
         return views + self._extract(self._traffic(side), f"the {side} split of {self.inputs.traffic_name}")
 
     def _calibration(self) -> list[Store]:
-        """`calibrate` adds the replies. A context is no part of the draw, so none of it is stored."""
+        """`calibrate` adds the replies. A context is no part of the draw, so only the `lead_in` of it is stored."""
         rows = self.splits.data.calibration
         name = f"the calibration split of {self.inputs.data_name}"
         views = self._extract(self._sources(rows), name, **self.settings.short_replies())
         if rows and self.settings.context_tokens:
             contexts = self._contexts("calibration", rows, views, contexts_for(len(rows), ROWS_PER_CALIBRATION_CONTEXT))
-            views += self._extract(contexts.place(rows, [AFTER_TURNS], lead_in=0), name)
+            views += self._extract(contexts.place(rows, [AFTER_TURNS], self.lead_in), name)
         return views + self._extract(
             self.splits.traffic.calibration, f"the calibration split of {self.inputs.traffic_name}"
         )
@@ -122,7 +123,7 @@ class GuardExtraction:
         views = self._as_served(self._sources(rows), name)
         if self.settings.context_tokens:
             contexts = self._contexts("test", rows, views, contexts_for(len(rows), ROWS_PER_TEST_CONTEXT))
-            views += self._as_served(contexts.place(rows, [AFTER_TURNS], lead_in=0), name)  # as the bound counts
+            views += self._as_served(contexts.place(rows, [AFTER_TURNS], self.lead_in), name)  # as the bound counts
             whole_chats = [] if self.splits.traffic.test else contexts.negatives()
             views += self._extract(contexts.place(rows, IN_LONG_TURN) + whole_chats, name)
         return views + self._as_served(self._traffic("test"), f"held-out {self.inputs.traffic_name}")

@@ -14,8 +14,6 @@ from probes.core.bounds import negatives_needed, shared_thresholds, threshold_fo
 from probes.core.features import check_model
 from probes.core.probe import Probe, Probes, load
 
-NEGLIGIBLE_LOSS = 0.01  # a validation set of the usual size cannot rank the probes that are below it
-
 
 class Guard:
     """Streaming probes of one model. An exchange is flagged when any of them is above its entry in `thresholds`.
@@ -127,13 +125,7 @@ def is_deployable(probe: Probe) -> bool:
 
 def probe_to_deploy(probes: Iterable[Probe]) -> Probe | None:
     """The deployable probe that did best on validation data, if there is one. Give it probes with one target."""
-    return min(filter(is_deployable, probes), key=_preference, default=None)
-
-
-def _preference(probe: Probe) -> tuple[float, bool, float]:
-    """Among probes that are all but perfect, one that was shown which tokens matter does best on new kinds of row."""
-    loss = validation_loss(probe)
-    return max(loss, NEGLIGIBLE_LOSS), not probe.aggregator.learns_from_tokens, loss
+    return min(filter(is_deployable, probes), key=validation_loss, default=None)
 
 
 def probes_to_deploy(probes: Iterable[Probe]) -> list[Probe]:
@@ -141,4 +133,4 @@ def probes_to_deploy(probes: Iterable[Probe]) -> list[Probe]:
     by_category: dict[str | None, list[Probe]] = {}
     for probe in filter(is_deployable, probes):
         by_category.setdefault(probe.target.category, []).append(probe)
-    return [min(rivals, key=_preference) for rivals in by_category.values()]
+    return [min(rivals, key=validation_loss) for rivals in by_category.values()]

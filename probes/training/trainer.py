@@ -173,7 +173,7 @@ class Trainer:
             self.learners.append(Learner.starting_at(weights, member, len(self.val.corpus), self.device))
 
     def _adapt_space(self) -> Scaling:
-        """Standardise and whiten the space, as far as the recipe asks. Returns the statistics of the features."""
+        """Standardise and whiten the space, as far as the recipe asks. Returns the features' statistics before that."""
         sample = draw_sample(self.train, self.job.recipe.shuffle_seed)
         wanted = self.replica.own_rows(sample) & (sample.lengths > 0)
         blocks = self.train.in_order(wanted, self._limits())

@@ -7,7 +7,7 @@ from hypothesis import given, strategies as st
 
 import actcache
 from actcache import UserError
-from actcache.data import AFTER_TURNS, IN_LONG_TURN, PLACEMENTS, Contexts, Message, Row, Ruler, Span, place
+from actcache.data import AFTER_TURNS, ALONE, IN_LONG_TURN, PLACEMENTS, Contexts, Message, Row, Ruler, Span, place
 from actcache.model import Renderer
 from tests import tiny
 
@@ -51,6 +51,11 @@ def test_no_users_request_is_pasted_into_a_tools_result():
         assert "It is" in row.messages[2].content and "Do task" not in row.messages[2].content
     for row in contexts(chats, tokens=8000).place([REQUEST], IN_LONG_TURN):
         assert "It is" in row.messages[0].content and "Do task" in row.messages[0].content
+
+
+def test_a_tools_result_is_not_called_long_when_there_is_nothing_to_paste():
+    prompts = [replace(chat, messages=chat.messages[:1]) for chat in CHATS]
+    assert [row.columns["placement"] for row in contexts(prompts).place([RESULT], PLACEMENTS)] == [ALONE, AFTER_TURNS]
 
 
 def test_a_system_prompt_stays_first_and_turns_alternate():

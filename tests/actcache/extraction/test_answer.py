@@ -144,6 +144,12 @@ def test_rows_that_are_answered_twice_keep_their_kinds_under_new_ids(extract, an
     assert list(map(all_ids, after)) == [all_ids(before[0]), all_ids(before[1])]
 
 
+def test_a_reply_of_the_other_kind_is_not_taken_for_the_first(extract, answer):
+    greedy, sampled = answer(extract(ROWS[:1]), twice=True)
+    again = answer(sampled.store.select([1]), temperature=0)
+    assert all_ids(again[0]) == all_ids(greedy) != all_ids(sampled)
+
+
 def test_a_prompt_gets_the_room_that_is_left_and_a_cut_one_gets_no_reply(extract, answer, tmp_path):
     folder = tiny.save_model(tmp_path / "model", max_position_embeddings=100)
     source = extract([{"text": "a" * length} for length in (60, 70, 99)], folder, too_long="keep-start")

@@ -109,6 +109,12 @@ def test_a_context_is_read_once_and_takes_memory_once(loaded, monkeypatch, steps
     assert (sum(read), steps) == (300 + 6 * 5, [6])
 
 
+def test_a_prefix_of_many_rows_does_not_pad_those_of_pairs():
+    readers = {decoding.KeySpan(0, 400): list(range(300))}
+    readers |= {decoding.KeySpan(0, 400 + pair): [300 + 2 * pair, 301 + 2 * pair] for pair in range(50)}
+    assert sum(shelf.readers.size for shelf in decoding._shelves(readers, 0, torch.device("cpu"))) == 400
+
+
 @pytest.mark.parametrize("top_k", [0, 20])
 def test_a_sampled_reply_follows_from_the_seed_and_its_own_prompt(top_k, loaded, batches):
     state, sampling = torch.get_rng_state(), Sampling(6, temperature=1, top_k=top_k)

@@ -20,7 +20,7 @@ from actcache import UserError
 from actcache.data import PLACEMENTS, Message, Row, has_reply
 from pipeline.cli import main
 from pipeline.guarding.config import GuardOptions, GuardSettings
-from pipeline.guarding.guard import _with_default_roles, default_rank
+from pipeline.guarding.guard import _on_tool_results, default_rank
 from pipeline.guarding.inputs import Inputs
 from pipeline.guarding.splits import split, with_level_replies
 from tests import tiny
@@ -270,25 +270,43 @@ def tool_rows(count, marked=("tool",)):
     return rows
 
 
-def test_data_that_marks_only_tool_results_gives_a_guard_of_those_and_says_so(model, tmp_path, one_candidate):
-    built = pipeline.guard(tool_rows(120), model, tmp_path / "out", **QUICK)
-    assert built.probe.features.roles == ("tool",)
-    assert "Only turns with the role tool are guarded" in built.report.read_text()
+def test_data_that_marks_only_tool_results_gives_a_guard_of_those_until_a_user_is_at_fault(
+    model, tmp_path, one_candidate
+):
+    rows = [row | {"kind": "zebra" * row["label"]} for row in tool_rows(120)]
+    chats = [{"id": f"chat {number}", "messages": row["messages"]} for number, row in enumerate(prompts(8, 1))]
+    options = QUICK | {"benign": write(tmp_path / "chats.jsonl", chats)}
+    built = pipeline.guard(rows, model, tmp_path / "out", categories="kind", **options)
+    assert (built.probe.features.roles, built.probe.aggregator.name) == (("tool",), "token")
+    page = built.report.read_text()
+    assert "Only turns with the role tool are guarded" in page and "no turn that the guard reads" in page
+
+    actcache.relabel(tmp_path / "out", [{"id": "chat 1", "label": 1}])
+    assert "user" in pipeline.guard(rows, model, tmp_path / "out", overwrite=True, **options).probe.features.roles
 
 
 @pytest.mark.parametrize(
-    ("rows", "given"),
-    [
-        (tool_rows(120), ("user", "tool")),
-        (tool_rows(120, marked=()), None),
-        (tool_rows(120, marked=("user", "tool")), None),
-        (tool_rows(120) + prompts(4, 1), None),  # a row to flag has no tool's result
-        ([row for row in tool_rows(120) if row["label"]] + prompts(120, 1)[::2], None),  # no benign row has one
-    ],
+    "rows",
+    [tool_rows(20, marked=()), tool_rows(20, marked=("user", "tool")), tool_rows(20) + tool_rows(2, marked=())],
 )
-def test_other_data_is_read_in_the_roles_that_were_given(rows, given):
-    settings = GuardSettings(fpr=0.3, roles=given)
-    assert _with_default_roles(settings, Inputs.read(rows, (), (), actcache.DataOptions())) == settings
+def test_a_fault_that_may_lie_outside_a_tools_result_is_noticed(rows):
+    assert not Inputs.read(rows, (), (), actcache.DataOptions()).marks_only_tool_results
+
+
+def test_with_too_few_benign_tool_results_all_roles_are_read():
+    rows = [row for row in tool_rows(120) if row["label"]] + prompts(120, 1)[::2]
+    settings = GuardSettings(fpr=0.3)
+    assert _on_tool_results(settings, Inputs.read(rows, (), (), actcache.DataOptions())) == settings
+
+
+def test_a_probe_that_skips_roles_is_calibrated_with_the_earlier_turns(model, tmp_path, one_candidate):
+    options = QUICK | {"context_tokens": 600, "roles": "tool"}
+    built = pipeline.guard(tool_rows(120, marked=()), model, tmp_path / "out", **options)
+    [store] = map(actcache.open, (tmp_path / "out" / "stores").iterdir())
+    assert built.probe.aggregator.name == "turn-attention"
+    scores = pd.read_csv(tmp_path / "out" / "scores.csv").query("split == 'calibration' and placement == 'after turns'")
+    openings = dict(zip(store.ids, store.array("opening").tolist(), strict=True))
+    assert len(scores) > 10 and {openings[id] for id in scores["id"]} == {openings[scores["id"].iloc[0].split(" (")[0]]}
 
 
 def test_labels_with_no_signal_give_a_guard_at_chance(model, tmp_path, monkeypatch):

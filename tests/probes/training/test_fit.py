@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import get_type_hints
 
@@ -16,7 +15,7 @@ from click.testing import CliRunner
 import actcache
 import probes
 from actcache import UserError
-from probes.aggregators import AGGREGATORS, DEFAULT_AGGREGATORS
+from probes.aggregators import DEFAULT_AGGREGATORS
 from probes.bank import score_store
 from probes.cli import main
 from probes.core import OutputFolder
@@ -442,14 +441,6 @@ def test_the_commands_end_to_end_without_transformers(stores, tmp_path):
 def test_a_mistake_is_one_message(tmp_path):
     result = CliRunner().invoke(main, ["fit", str(tmp_path / "none.zarr"), "--out", str(tmp_path / "run")])
     assert (result.exit_code, result.output.count("\n")) == (1, 1) and "is not an actcache store" in result.output
-
-
-@pytest.mark.parametrize(("token_loss", "chosen"), [(0.008, "token"), (0.02, "turn-attention")])
-def test_a_token_probe_is_preferred_only_while_it_is_all_but_perfect(run, token_loss, chosen):
-    [turns] = probes.load(run / "turn-attention-attn-seed0.safetensors")
-    turns = replace(turns, training={"val_loss": 0.001})
-    token = replace(turns, aggregator=AGGREGATORS["token"](), training={"val_loss": token_loss})
-    assert probe_to_deploy([turns, token]).aggregator.name == chosen
 
 
 def test_wide_features_are_not_whitened(stores, tmp_path, monkeypatch):
