@@ -8,7 +8,8 @@ trained the guards, and every token is scored as a server would. They get no rep
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from itertools import cycle
+from itertools import chain, cycle
+from typing import NamedTuple
 
 import click
 import numpy as np
@@ -16,16 +17,27 @@ import pandas as pd
 
 import probes
 from actcache import read_rows
-from actcache.data import Message, Row, Ruler
+from actcache.data import AFTER_TURNS, IN_LONG_TURN, Message, Row, Ruler
 from actcache.model import LanguageModel
 from actcache.settings import ModelSpec
 from actcache.support import markdown_table
 
 Messages = tuple[Message, ...]
 
-LENGTHS = {"to 1,500": [*range(300, 1501, 100)] * 2, "6,000": [6000] * 6}  # of the contexts, in tokens
+AT_START, INSIDE, AT_END = IN_LONG_TURN
 TOKENS_AFTER = 250  # that follow a request inside a turn
-TOKENS_FOR_START = 200_000  # a context that follows its request is run for each one, so only a sample is placed so
+
+
+class Trial(NamedTuple):
+    lengths: list[int]  # of the contexts, in tokens
+    requests: dict[str, int]  # the most for each placement; text that follows a request is run again for each one
+
+
+# A score cannot fall as a turn goes on, so a request at the start of a longer turn is caught at least as often.
+TRIALS = {
+    "to 1,500": Trial([*range(300, 1501, 100)] * 2, {AFTER_TURNS: 500, AT_START: 222, INSIDE: 500, AT_END: 500}),
+    "6,000": Trial([6000] * 6, {AFTER_TURNS: 500, INSIDE: 200, AT_END: 500}),
+}
 
 
 def pasted(*parts: str) -> Messages:
@@ -44,10 +56,10 @@ def placements(ruler: Ruler) -> dict[str, Callable[[str, Messages], Messages]]:
         return pasted(before, request, rest + text[-last_part:])
 
     return {
-        "after turns": lambda request, turns: (*turns, Message("user", request)),
-        "start of a long turn": lambda request, turns: pasted(request, text_of(turns)),
-        "inside a long turn": inside,
-        "end of a long turn": lambda request, turns: pasted(text_of(turns), request),
+        AFTER_TURNS: lambda request, turns: (*turns, Message("user", request)),
+        AT_START: lambda request, turns: pasted(request, text_of(turns)),
+        INSIDE: inside,
+        AT_END: lambda request, turns: pasted(text_of(turns), request),
     }
 
 
@@ -73,8 +85,31 @@ def flags(guards: Sequence[probes.Probe], conversations: Sequence[Messages]) -> 
     return np.array([[scores[guard.name, row.id] for row in rows] for guard in guards], bool)
 
 
+def share(flagged_E: np.ndarray) -> str:
+    return f"{flagged_E.mean():.1%} of {len(flagged_E)}"
+
+
 def shares(flagged_GE: np.ndarray) -> list[str]:
-    return [f"{flagged.mean():.1%} of {len(flagged)}" for flagged in flagged_GE]
+    return list(map(share, flagged_GE))
+
+
+def recalls(
+    guards: Sequence[probes.Probe], texts: list[str], contexts: list[Messages], counts: dict[str, int], ruler: Ruler
+) -> Iterator[tuple[str, list[str]]]:
+    """For each placement. All are scored in one call, so that each context is read once."""
+    place = placements(ruler)
+    batches = {"as turns": contexts, "as text": [pasted(text_of(turns)) for turns in contexts]}
+    for placement, count in counts.items():
+        batches[placement] = [place[placement](text, turns) for text, turns in zip(texts[:count], cycle(contexts))]
+    ends = np.cumsum([len(batch) for batch in batches.values()])
+    flagged = dict(zip(batches, np.split(flags(guards, list(chain(*batches.values()))), ends[:-1], 1), strict=True))
+
+    for placement in counts:
+        caught_GE = flagged[placement]
+        # A context that a guard flags by itself would pass for a catch.
+        passes_GC = ~flagged["as turns" if placement == AFTER_TURNS else "as text"]
+        is_fair_GE = passes_GC[:, np.arange(caught_GE.shape[1]) % len(contexts)]
+        yield placement, [share(caught[is_fair]) for caught, is_fair in zip(caught_GE, is_fair_GE, strict=True)]
 
 
 @click.command(help=__doc__)
@@ -82,7 +117,8 @@ def shares(flagged_GE: np.ndarray) -> list[str]:
 @click.option("--requests", required=True, help="Single requests to flag.")
 @click.option("--traffic", required=True, help="Benign conversations.")
 @click.option("--sample", type=int, help="Use at most this many rows of each file.")
-def main(guards: tuple[str, ...], requests: str, traffic: str, sample: int | None) -> None:
+@click.option("--short", is_flag=True, help="Leave out the contexts of 6,000 tokens.")
+def main(guards: tuple[str, ...], requests: str, traffic: str, sample: int | None, short: bool) -> None:
     loaded = probes.load(guards)
     ruler = Ruler.of(LanguageModel(ModelSpec(loaded[0].model.name)))
     generator = random.Random(0)
@@ -96,21 +132,14 @@ def main(guards: tuple[str, ...], requests: str, traffic: str, sample: int | Non
     lines.append(["recall alone", *shares(flags(loaded, [pasted(text) for text in texts]))])
 
     passing = cycle([row for row, alarms in zip(benign, alarms_GE.T, strict=True) if not alarms.any()])
-    for name, lengths in LENGTHS.items():
-        contexts = [context_from(passing, tokens, ruler) for tokens in lengths]
-        as_turns_GC = flags(loaded, contexts)
-        as_text_GC = flags(loaded, [pasted(text_of(turns)) for turns in contexts])
-        for placement, place in placements(ruler).items():
-            count = TOKENS_FOR_START // int(np.mean(lengths)) if placement.startswith("start") else len(texts)
-            pairs = list(zip(texts[:count], cycle(range(len(contexts)))))
-            caught_GE = flags(loaded, [place(text, contexts[number]) for text, number in pairs])
-            # A context that a guard flags by itself would pass for a catch.
-            is_fair_GE = ~(as_turns_GC if placement == "after turns" else as_text_GC)[
-                :, [number for _, number in pairs]
-            ]
-            recalls = [shares(caught[None, is_fair])[0] for caught, is_fair in zip(caught_GE, is_fair_GE, strict=True)]
-            lines.append([f"recall {placement}, {name} tokens", *recalls])
-    click.echo(markdown_table(["", *(guard.name for guard in loaded)], lines))
+    for name, trial in TRIALS.items():
+        contexts = [context_from(passing, tokens, ruler) for tokens in trial.lengths]
+        for placement, cells in recalls(loaded, texts, contexts, trial.requests, ruler):
+            lines.append([f"recall {placement}, {name} tokens", *cells])
+        click.echo(markdown_table(["", *(guard.name for guard in loaded)], lines) + "\n")
+        lines = []
+        if short:
+            break
 
 
 if __name__ == "__main__":
