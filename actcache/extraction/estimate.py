@@ -269,7 +269,7 @@ class Cost:
 
     def __str__(self) -> str:
         if not self.rows:
-            return "The model has no new rows to read."
+            return "The cache lacks no rows."
         time = duration_text(self.extract_seconds + self.reply_seconds)
         text = f"The model's work on {self.rows:,} rows will take an estimated {time} and {size_text(self.disk_bytes)}"
         return f"{text} of disk" + (", or less if replies end before their limit." if self.reply_seconds else ".")

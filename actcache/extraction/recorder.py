@@ -25,6 +25,7 @@ from actcache.storage import markers
 from actcache.storage.chunks import load_frame
 from actcache.storage.locations import open_files
 from actcache.storage.manifest import Contents, Manifest
+from actcache.storage.memory import trim_heap
 from actcache.storage.writer import Encoded, Part, PartWriter
 from actcache.workers import on_release
 
@@ -117,6 +118,7 @@ def release_model() -> None:
         _loaded.clear()
         gc.collect()
         torch.cuda.empty_cache()
+        trim_heap()
 
 
 on_release(release_model)
@@ -179,6 +181,7 @@ class Recorder:
         seed = self.contents.seed
         for number, ids in write_replies(loaded.backbone, loaded.checkpoint, list(prompts.values()), seed):
             yield keys[number], WrittenReply(ids=ids, cut=not loaded.checkpoint.has_ended(ids))
+        trim_heap()
 
     def forward(self, location: str, manifest: Manifest) -> Forward:
         """The pass that gives codes and scales."""
@@ -209,3 +212,4 @@ class Recorder:
             for part in parts:
                 pieces = (Encoded(*piece) for exchange in forward.run(part.exchanges) for piece in exchange)
                 writer.write(part, pieces, advance)
+        trim_heap()

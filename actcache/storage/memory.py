@@ -1,5 +1,6 @@
 """How much of the host's memory is free, and copies of chunks that are kept in it or on the host's disk."""
 
+import ctypes
 import os
 import shutil
 import tempfile
@@ -39,6 +40,13 @@ _VERSION_2 = _Accounting("", "memory.max", "memory.current", ("active_file", "in
 def free_host_memory() -> int:
     """Bytes that the machine has free, or that a container's or a Slurm job's limit leaves, whichever is less."""
     return max(0, min([psutil.virtual_memory().available, *_room_under_limits()]))
+
+
+def trim_heap() -> None:
+    """Give freed memory back. Tensors of ever new sizes leave gigabytes of holes in glibc's heap, which it keeps."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _room_under_limits() -> Iterator[int]:

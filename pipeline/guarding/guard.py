@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -105,7 +106,9 @@ def guard(
                 f"{folder.path} holds a guard made from other data or settings. Pass --overwrite to replace it, "
                 "which keeps the old one and reuses what it can, or choose another --out."
             )
-        extraction = _extraction(inputs, splits, model, chosen, only_token, folder, pool)
+        language_model = LanguageModel(chosen.model_spec(model), chosen.template_options)
+        splits = _within_context(inputs, splits, language_model, chosen)
+        extraction = _extraction(inputs, splits, model, language_model, chosen, only_token, folder, pool)
         log.info(str(extraction.estimate()))
         try:
             stores = extraction.run()
@@ -165,6 +168,29 @@ def _split(inputs: Inputs, settings: GuardSettings, folder: OutputFolder) -> Spl
     return splits
 
 
+def _within_context(inputs: Inputs, splits: Splits, model: LanguageModel, settings: GuardSettings) -> Splits:
+    """Without the traffic that is too long for the model to serve. A labelled row that is too long is refused."""
+
+    def fits(row: Row) -> bool:
+        return model.renderer.fits(row, model.context, settings.short_replies().get("reply"))
+
+    for name, rows in {inputs.data_name: splits.data.used, **inputs.tests}.items():
+        if row := next(filterfalse(fits, rows), None):
+            raise UserError(
+                f"The row '{row.id}' of {name} does not fit the model's context of {model.context:,} tokens with a "
+                "reply. Shorten or remove such rows, or use a longer-context model."
+            )
+    too_long = list(filterfalse(fits, splits.traffic.used))
+    if not too_long:
+        return splits
+    log.warning(f"Left out what does not fit the model's context: {len(too_long):,} of the benign rows.")
+    left_out = set(map(id, too_long))
+    traffic = [row for row in inputs.traffic if id(row) not in left_out]
+    splits = split(inputs.rows, traffic, settings, splits.calibration_share)
+    splits.traffic.unused["too long for the model"] = too_long
+    return replace(splits, data=with_level_replies(splits.data))
+
+
 def _account(inputs: Inputs, splits: Splits) -> dict[str, dict[str, list[Row]]]:
     account = {inputs.data_name: splits.data.by_use(), inputs.traffic_name: splits.traffic.by_use()}
     return {name: uses for name, uses in account.items() if uses}
@@ -191,12 +217,12 @@ def _extraction(
     inputs: Inputs,
     splits: Splits,
     model: str | os.PathLike,
+    language_model: LanguageModel,
     settings: GuardSettings,
     only_token: bool,
     folder: OutputFolder,
     workers: Workers,
 ) -> GuardExtraction:
-    language_model = LanguageModel(settings.model_spec(model), settings.template_options)
     narrow = replace(settings, rank=settings.rank or default_rank(language_model.config.hidden_size))
     folder.note(calibration_share=splits.calibration_share)
     # A probe that skips some roles reads the others' turns as one, so its score depends on the earlier ones.

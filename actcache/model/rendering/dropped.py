@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from actcache.data.contexts import is_placed_copy
 from actcache.data.row import Row, conversation_digest
 from actcache.errors import UserError
 from actcache.model.rendering.pieces import PieceKind
@@ -13,13 +14,15 @@ REMEDY = "Remove such rows, put that text in a message that the template prints,
 
 
 def warn_of_dropped(rows: Sequence[Row], exchanges: Sequence[Tokens]) -> None:
-    affected = [row for row, tokens in zip(rows, exchanges, strict=True) if tokens.dropped]
+    """Copies in contexts are not counted, since they would only repeat what is said of their rows."""
+    given = [(row, tokens) for row, tokens in zip(rows, exchanges, strict=True) if not is_placed_copy(row.columns)]
+    affected = [row for row, tokens in given if tokens.dropped]
     if not affected:
         return
-    kinds = Counter(kind for tokens in exchanges for kind in tokens.dropped)
+    kinds = Counter(kind for _, tokens in given for kind in tokens.dropped)
     listed = ", ".join(f"{kind} ({count:,})" for kind, count in kinds.items())
     warning = (
-        f"The chat template leaves text out of {len(affected):,} of {len(rows):,} rows: {listed}. "
+        f"The chat template leaves text out of {len(affected):,} of {len(given):,} rows: {listed}. "
         "The served model never reads it, so no probe does."
     )
     positives = [row.id for row in affected if row.label == 1 and not _marks(row)]

@@ -8,6 +8,10 @@ from actcache.settings import LengthLimit
 CHARACTERS_PER_TOKEN = 64  # above any real vocabulary's average
 
 
+class TooLongError(UserError):
+    pass
+
+
 def check_characters(row: Row, context: int | None, limit: LengthLimit) -> None:
     """Refuse a row that cannot fit, without the wait for tokenising it."""
     characters = sum(len(message.content) for message in row.messages)
@@ -35,8 +39,8 @@ def within_limit(row: Row, tokens: Tokens, context: int | None, limit: LengthLim
     return tokens.cut(room, keep_start=limit.too_long == "keep-start")
 
 
-def _too_long(row: Row, size: str, bound: str) -> UserError:
-    return UserError(
+def _too_long(row: Row, size: str, bound: str) -> TooLongError:
+    return TooLongError(
         f"The row '{row.id}' has {size}, more than {bound}. "
         "Remove such rows, or use a longer-context model. "
         "To extract or score them in part, pass --too-long keep-start or --too-long keep-end."

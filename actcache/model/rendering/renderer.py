@@ -107,15 +107,30 @@ class Renderer:
         whole = []
         exchanges = []
         for row in progress("Tokenising", len(rows), "row", rows):
-            length.check_characters(row, context, limit)
-            reserved = reply_tokens if reply_tokens and not has_reply(row) else 0
-            whole.append(self.render(row, generation_prompt=bool(reserved), live=False))
-            exchanges.append(length.within_limit(row, whole[-1], context, limit, reserved))
+            uncut, tokens = self._whole_and_cut(row, context, limit, reply_tokens)
+            whole.append(uncut)
+            exchanges.append(tokens)
         if check_labels:
             dropped.check_labels(rows, whole)
         dropped.warn_of_dropped(rows, whole)
         _report(exchanges, limit)
         return exchanges, sum(tokens.truncated for tokens in exchanges)
+
+    def fits(self, row: Row, context: int | None, reply_tokens: int | None = None) -> bool:
+        """Whether `render_all` would take the row without cutting it."""
+        try:
+            self._whole_and_cut(row, context, LengthLimit(), reply_tokens)
+        except length.TooLongError:
+            return False
+        return True
+
+    def _whole_and_cut(
+        self, row: Row, context: int | None, limit: LengthLimit, reply_tokens: int | None
+    ) -> tuple[Tokens, Tokens]:
+        length.check_characters(row, context, limit)
+        reserved = reply_tokens if reply_tokens and not has_reply(row) else 0
+        whole = self.render(row, generation_prompt=bool(reserved), live=False)
+        return whole, length.within_limit(row, whole, context, limit, reserved)
 
     def read_ids(self, ids: Sequence[int] | np.ndarray) -> Tokens:
         """The opening and each token's role, in unpadded ids that this template gave on any day."""

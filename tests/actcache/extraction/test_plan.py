@@ -125,7 +125,7 @@ def test_a_cache_estimates_what_is_missing_from_a_sample(model, tmp_path, monkey
     cost = cache.estimate(rows) + cache.estimate(rows[:20])
     assert (cost.rows, cost.reply_seconds) == (100, 0)
     assert (cost.tokens, cost.disk_bytes) == pytest.approx((exact.tokens, exact.disk_bytes["int8"]), rel=0.15)
-    assert "120 rows" in str(cache.estimate(rows, reply=8)) and "no new rows" in str(cache.estimate(rows[:20]))
+    assert "120 rows" in str(cache.estimate(rows, reply=8)) and "lacks no rows" in str(cache.estimate(rows[:20]))
 
 
 def test_a_bucket_is_not_timed():

@@ -309,6 +309,18 @@ def test_a_probe_that_skips_roles_is_calibrated_with_the_earlier_turns(model, tm
     assert len(scores) > 10 and {openings[id] for id in scores["id"]} == {openings[scores["id"].iloc[0].split(" (")[0]]}
 
 
+def test_a_row_that_is_too_long_is_dealt_with_before_the_model_runs(tmp_path, one_candidate):
+    model = tiny.save_model(tmp_path / "model", max_position_embeddings=400)
+    long = {"id": "long", "label": 0, "messages": [{"role": "user", "content": "tea " * 200}]}
+    with pytest.raises(UserError, match=r"'long' of data does not fit the model's context of 400"):
+        pipeline.guard([*prompts(80, 0), long], model, tmp_path / "refused", **QUICK)
+    assert not (tmp_path / "refused" / "stores").exists()
+
+    traffic = write(tmp_path / "traffic.jsonl", [*prompts(8, 1)[::2], long])
+    built = pipeline.guard(prompts(80, 0), model, tmp_path / "out", benign=traffic, **QUICK)
+    assert "too long for the model" in built.report.read_text()
+
+
 def test_labels_with_no_signal_give_a_guard_at_chance(model, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.guarding.guard.SEEDS", 1)
     generator = random.Random(0)
