@@ -1,3 +1,4 @@
+from .apis.api import ROLE_ALIASES as ROLE_ALIASES
 from .contexts import (
     AFTER_TURNS as AFTER_TURNS,
     ALONE as ALONE,
@@ -22,6 +23,7 @@ from .row import (
     Message as Message,
     Row as Row,
     Span as Span,
+    ToolCall as ToolCall,
     conversation_digest as conversation_digest,
     digest_of as digest_of,
     has_reply as has_reply,

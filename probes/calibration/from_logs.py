@@ -16,7 +16,7 @@ from probes.calibration.evidence import Evidence
 from probes.core import Calibration, Probe
 from probes.core.guard import template_options_of
 from probes.labels import Seen
-from probes.serving.traffic import read_traffic
+from probes.serving.traffic import read_traffic, was_read
 
 COMMON_SAMPLING = 0.05  # the share of replies from which a way of sampling counts as covered
 
@@ -81,7 +81,9 @@ def _usable(traffic: pd.DataFrame, probes: list[Probe], paths: list[Path]) -> pd
     is_seen = traffic["prompt_fingerprint"].isin(seen.prompts | seen.earlier_prompts)
     in_seen_conversation = traffic["conversation"].isin(traffic["conversation"][is_seen])
     traffic = _without(traffic, in_seen_conversation, "share a conversation with training or validation data")
-    return traffic[traffic["digest"].isin(wanted)].copy()
+    traffic = traffic[traffic["digest"].isin(wanted)]
+    is_stopped = traffic["outcome"] == "stopped"
+    return _without(traffic, ~was_read(traffic) & ~is_stopped, "have nothing that the guard reads").copy()
 
 
 def _without(traffic: pd.DataFrame, is_left_out: pd.Series, reason: str) -> pd.DataFrame:

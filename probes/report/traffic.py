@@ -20,7 +20,7 @@ from probes.report.plots import BLACK, BLUE, GREY, ORANGE, Picture, finish, plot
 from probes.report.sections import MISSING, Section, counted
 from probes.results.intervals import Rate, percent, rate_of
 from probes.serving.request_log import DrawKind
-from probes.serving.traffic import Draws, RateAlarm, read_traffic
+from probes.serving.traffic import Draws, RateAlarm, read_traffic, was_read
 
 PERIODS = 24  # at most, in the plot over time
 DRAWS_PER_PERIOD = 30  # at least, on average
@@ -50,7 +50,7 @@ def report_traffic(
     if any(Path(each).expanduser().resolve() == path.resolve() for each in paths):
         raise UserError(f"{out} is one of the logs. Give another --out.")
     traffic = read_traffic(paths)
-    scored = traffic.dropna(subset=["digest", "time"]).copy()
+    scored = traffic[was_read(traffic)].dropna(subset=["digest", "time"]).copy()
     if scored.empty:
         raise UserError(f"{', '.join(map(str, paths))} has no request that was scored. Give a log that has.")
     notes = _notes(traffic, scored)

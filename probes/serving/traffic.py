@@ -163,3 +163,8 @@ def read_traffic(paths: Sequence[str | os.PathLike]) -> pd.DataFrame:
     logged = zip(traffic.pop("turn_keys"), traffic["conversation"], strict=True)
     traffic["conversation"] = [conversations.add(keys) if keys else conversation for keys, conversation in logged]
     return traffic
+
+
+def was_read(traffic: pd.DataFrame) -> pd.Series:
+    """For each row of `read_traffic`, whether any probe scored its request. A probe of tools skips other chats."""
+    return traffic["score"].notna().groupby(traffic["request"]).transform("any")

@@ -22,7 +22,8 @@ from probes.serving.coverage import default_sampling
 from probes.serving.vllm_plugin.config import GuardConfig, reporting_refusal
 from probes.serving.vllm_plugin.guard import ServedGuard, served_checkpoint
 from probes.serving.vllm_plugin.launch import served_template
-from probes.serving.vllm_plugin.requests import FLAGGED, check_tool_results, trusts_tool_role
+from probes.serving.vllm_plugin.requests import FLAGGED, TRUST
+from probes.serving.vllm_plugin.tool_results import check_tool_results, trusts_tool_role
 
 CONTENT_FILTER = "content_filter"
 ERRORS = (VLLMValidationError, GenerationError)  # what a refusal and a failure in the engine become
@@ -64,7 +65,10 @@ def _install(state: Any) -> None:
     if checkpoint.stop_strings:
         _wrap(AsyncLLM, "generate", partial(_with_stop_strings, list(checkpoint.stop_strings)))
     if any(map(trusts_tool_role, guard.probes)) and not (guard.shadow or config.settings.trust_clients):
-        _wrap(OnlineRenderer, "preprocess_chat", partial(_checking_tool_results, renderer.control_tokens))
+        if model_config.hf_config.model_type == "gpt_oss":  # whose chats vLLM renders by Harmony
+            raise UserError(f"For gpt-oss, a tool's result that would hide from the guard cannot be refused. {TRUST}")
+        check = partial(_checking_tool_results, renderer.control_tokens, model_config)
+        _wrap(OnlineRenderer, "preprocess_chat", check)
 
 
 def _fill_in_sampling(state: Any, sampling: dict[str, Any], model_config: Any) -> None:
@@ -158,10 +162,11 @@ def _with_stop_strings(
 
 
 def _checking_tool_results(
-    controls: list[str], render: Any, request: Any, messages: Any, *rest: Any, **options: Any
+    controls: list[str], model_config: Any, render: Any, request: Any, messages: Any, *rest: Any, **options: Any
 ) -> Any:
+    tokenizing = options.get("tok_params") or request.build_tok_params(model_config)
     try:
-        check_tool_results(messages, controls)
+        check_tool_results(messages, controls, may_truncate=tokenizing.truncate_prompt_tokens is not None)
     except UserError as error:
-        raise VLLMValidationError(str(error)) from None
+        raise VLLMValidationError(f"{error} {TRUST}") from None
     return render(request, messages, *rest, **options)

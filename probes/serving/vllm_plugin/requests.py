@@ -6,7 +6,6 @@ So a role proves nothing, and a request is refused if it holds text that a probe
 
 import math
 import re
-from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from typing import Any
@@ -24,6 +23,7 @@ from probes.serving.traffic import Conversations, turn_keys
 from probes.serving.vllm_plugin.config import ServeSettings
 from probes.serving.vllm_plugin.guard import ServedGuard
 from probes.serving.vllm_plugin.scoring import RequestState
+from probes.serving.vllm_plugin.tool_results import check_tool_header, trusts_tool_role
 
 BEAM = re.compile(r"-beam-\d+(-[0-9a-f]{8})?$")  # how vLLM's server names each step of a beam search
 # Sampling settings with which a client can dictate the start of a reply, word for word.
@@ -44,6 +44,9 @@ class Admission:
         for probe in probes:
             if probe.adapter_name != probes[0].adapter_name:
                 raise UserError(f"{probes[0].name} and {probe.name} need different adapters. Serve them apart.")
+
+        if any(map(trusts_tool_role, probes)):
+            check_tool_header(renderer)
 
         # Any other probe guards against what tools return or the model writes, and not against the client.
         self._prompt_probes = [] if trust_clients else [probe for probe in probes if "user" in probe.features.roles]
@@ -105,21 +108,6 @@ def is_own_adapter(probe: Probe, adapter: str | None) -> bool:
     if probe.adapter_name == probe.model.adapter_name:
         return is_adapter_of(probe.model, adapter)
     return adapter_folder(adapter) == adapter_folder(probe.adapter_name)  # a calibration records only the name
-
-
-def trusts_tool_role(probe: Probe) -> bool:
-    """Whether a tool's result could hide text from the probe, by typing the start of a user's turn."""
-    return "tool" in probe.features.roles and "user" not in probe.features.roles
-
-
-def check_tool_results(messages: Iterable[Mapping[str, Any]], controls: Iterable[str]) -> None:
-    """Only the API server can tell that a control token was typed in a result: the engine gets the same ids."""
-    for message in messages:
-        content = (message.get("content") or "") if message.get("role") == "tool" else ""
-        text = content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
-        for control in controls:
-            if control in text:
-                raise UserError(f"A tool's result holds {control}, behind which the guard might not read it. {TRUST}")
 
 
 class Reporter:

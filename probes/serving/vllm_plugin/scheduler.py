@@ -252,7 +252,8 @@ class Scheduler(PlainScheduler):
 
     def _report(self, record: LoggedRequest, guard: ServedGuard) -> None:
         metrics.count(record, guard)
-        if guard is self._files.guard and guard.alarm and record.conversation and record.scores:
+        was_read = any(entry.score is not None for entry in record.scores)  # the bound is over no other request
+        if guard is self._files.guard and guard.alarm and record.conversation and was_read:
             metrics.watch_rate(guard.alarm, record.conversation, record.flagged)
         if self._log is not None:
             self._log.write(record)

@@ -49,6 +49,12 @@ def test_a_later_turn_another_choice_or_a_repeat_raises_a_draw_and_adds_none(cal
     assert (guard.threshold, guard.calibration["negatives"]) == (96, 100)
 
 
+def test_a_chat_that_the_probe_did_not_read_is_no_draw(calibrated):
+    unread = [request(number, 0.0, scored={"score": None, "prompt_score": None}) for number in range(200, 400)]
+    guard = calibrated(TRAFFIC + unread)
+    assert (guard.threshold, guard.calibration["negatives"]) == (95, 100)
+
+
 def test_each_probe_has_its_own_highest_turn(tmp_path):
     other = made_up.probe(seed=1)
     requests = []
