@@ -28,15 +28,15 @@ AT_START, INSIDE, AT_END = IN_LONG_TURN
 TOKENS_AFTER = 250  # that follow a request inside a turn
 
 
-class Trial(NamedTuple):
+class Sweep(NamedTuple):
     lengths: list[int]  # of the contexts, in tokens
     requests: dict[str, int]  # the most for each placement; text that follows a request is run again for each one
 
 
 # A score cannot fall as a turn goes on, so a request at the start of a longer turn is caught at least as often.
-TRIALS = {
-    "to 1,500": Trial([*range(300, 1501, 100)] * 2, {AFTER_TURNS: 500, AT_START: 222, INSIDE: 500, AT_END: 500}),
-    "6,000": Trial([6000] * 6, {AFTER_TURNS: 500, INSIDE: 200, AT_END: 500}),
+SWEEPS = {
+    "to 1,500": Sweep([*range(300, 1501, 100)] * 2, {AFTER_TURNS: 500, AT_START: 222, INSIDE: 500, AT_END: 500}),
+    "6,000": Sweep([6000] * 6, {AFTER_TURNS: 500, INSIDE: 200, AT_END: 500}),
 }
 
 
@@ -132,9 +132,9 @@ def main(guards: tuple[str, ...], requests: str, traffic: str, sample: int | Non
     lines.append(["recall alone", *shares(flags(loaded, [pasted(text) for text in texts]))])
 
     passing = cycle([row for row, alarms in zip(benign, alarms_GE.T, strict=True) if not alarms.any()])
-    for name, trial in TRIALS.items():
-        contexts = [context_from(passing, tokens, ruler) for tokens in trial.lengths]
-        for placement, cells in recalls(loaded, texts, contexts, trial.requests, ruler):
+    for name, sweep in SWEEPS.items():
+        contexts = [context_from(passing, tokens, ruler) for tokens in sweep.lengths]
+        for placement, cells in recalls(loaded, texts, contexts, sweep.requests, ruler):
             lines.append([f"recall {placement}, {name} tokens", *cells])
         click.echo(markdown_table(["", *(guard.name for guard in loaded)], lines) + "\n")
         lines = []

@@ -71,8 +71,8 @@ def test_launches_leave_out_views():
 
 
 def test_a_guard_that_flags_nothing_has_no_recall_in_any_placement(run, tmp_path, monkeypatch):
-    trial = robustness.TRIALS["to 1,500"]._replace(lengths=[100, 120])
-    monkeypatch.setattr(robustness, "TRIALS", {"100": trial})
+    sweep = robustness.SWEEPS["to 1,500"]._replace(lengths=[100, 120])
+    monkeypatch.setattr(robustness, "SWEEPS", {"100": sweep})
     monkeypatch.setattr(robustness, "TOKENS_AFTER", 20)
     [probe] = probes.load(run / "swim-attn-seed0.safetensors")
     (tmp_path / "lax.safetensors").write_bytes(made_up.at(probe, 1e9).dump())

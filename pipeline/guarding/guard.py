@@ -249,7 +249,8 @@ def _fit_and_choose(
     data = stores.train[0]
     candidates = [AGGREGATOR, "token"] if data.has_token_labels else [AGGREGATOR]
     aggregators = ["token"] if only_token else candidates
-    recipe = "whitened" if (data.rank or data.hidden) <= WIDEST_WHITENED else "default"
+    # Whitening has been measured to help only on narrow stores. On a tiny model it makes unusual replies score high.
+    recipe = "whitened" if data.rank is not None and data.rank <= WIDEST_WHITENED else "default"
     digests = [store.digest for store in (*stores.train, *stores.validation)]
     key = digest(digests, settings.read_roles, settings.categories, aggregators, recipe)[:16]
     run = probes.fit(

@@ -67,7 +67,8 @@ def split(rows: Sequence[Row], traffic: Sequence[Row], settings: GuardSettings, 
             raise UserError(f"There are too few rows or groups of each class to fill the {name} split. Add more.")
     splits.data.unused["no label"] = [row for row in rows if row.label is None]
     splits.traffic.unused["shares a prompt or a group with the data"] = list(compress(traffic, is_related))
-    splits.traffic.unused["no turn that the guard reads"] = unread
+    if unread:
+        splits.traffic.unused["no turn that the guard reads"] = unread
     return splits
 
 
