@@ -17,7 +17,7 @@ from actcache.support import digest, log, pick_device, settings_from
 from actcache.workers import using
 from pipeline.guarding.config import GuardOptions, GuardSettings
 from pipeline.guarding.inputs import Files, Inputs
-from pipeline.guarding.splits import Splits, split, with_level_replies
+from pipeline.guarding.splits import Dealing, Splits, split
 from pipeline.guarding.stores import GuardExtraction, GuardStores
 from probes import Probe, Results
 from probes.calibration import BenignDraws, CalibrateSettings
@@ -35,7 +35,7 @@ STORES = "stores"
 PREVIOUS = "previous"
 AGGREGATOR = "turn-attention"
 SEEDS = 2
-CPU_MEMORY = "1GB"  # for codes; a CPU spends more time on its products than on decoding the rest again
+CPU_MEMORY = "512MB"  # for codes; a CPU spends more time on its products than on decoding the rest again
 HIGHEST_RANK = 256
 LOWEST_RANK = 64
 
@@ -160,8 +160,7 @@ def _on_tool_results(settings: GuardSettings, inputs: Inputs) -> GuardSettings:
 
 
 def _split(inputs: Inputs, settings: GuardSettings, folder: OutputFolder) -> Splits:
-    splits = split(inputs.rows, inputs.traffic, settings, folder.record.get("calibration_share", 0))
-    splits = replace(splits, data=with_level_replies(splits.data))
+    splits = split(inputs.rows, inputs.traffic, settings, Dealing.recorded(folder.record))
     for name, sides in ((inputs.data_name, splits.data), (inputs.traffic_name, splits.traffic)):
         if name:
             log.info(f"Split {name} by group: {sides}.")
@@ -186,9 +185,9 @@ def _within_context(inputs: Inputs, splits: Splits, model: LanguageModel, settin
     log.warning(f"Left out what does not fit the model's context: {len(too_long):,} of the benign rows.")
     left_out = set(map(id, too_long))
     traffic = [row for row in inputs.traffic if id(row) not in left_out]
-    splits = split(inputs.rows, traffic, settings, splits.calibration_share)
+    splits = split(inputs.rows, traffic, settings, splits.dealing)
     splits.traffic.unused["too long for the model"] = too_long
-    return replace(splits, data=with_level_replies(splits.data))
+    return splits
 
 
 def _account(inputs: Inputs, splits: Splits) -> dict[str, dict[str, list[Row]]]:
@@ -224,7 +223,7 @@ def _extraction(
     workers: Workers,
 ) -> GuardExtraction:
     narrow = replace(settings, rank=settings.rank or default_rank(language_model.config.hidden_size))
-    folder.note(calibration_share=splits.calibration_share)
+    folder.note(**splits.dealing.record())
     # A probe that skips some roles reads the others' turns as one, so its score depends on the earlier ones.
     needs_earlier_turns = settings.read_roles != ROLES and not only_token
     return GuardExtraction(

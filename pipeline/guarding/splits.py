@@ -1,21 +1,23 @@
 """Dividing a guard's rows among training, validation, calibration and test. Related rows stay together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from actcache import UserError
-from actcache.data import Row
+from actcache.data import Row, conversation_digest
 from pipeline.guarding.config import GuardSettings
-from probes.calibration import negatives_needed
+from probes.calibration import allowed_alarms, negatives_needed
 from probes.labels import Seen, clusters_of, independent_draws, split_rows, without_telling_replies
 
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
 CALIBRATION_SHARES = (0.25, 0.3, 0.35, 0.4, 0.45, 0.5)  # the first that is enough is taken
+MOST_FOR_AN_ALARM = 0.4  # of the rows that go to calibration only so that one row does not set the threshold
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,31 @@ class Sides:
 
 
 @dataclass(frozen=True)
+class Dealing:
+    """What decides a row's split, besides its hash. A larger share for calibration comes out of training's."""
+
+    seed: int
+    calibration_share: float = 0
+    trained: frozenset[str] = frozenset()  # the digests of rows that stay in training, whatever the share
+
+    @staticmethod
+    def recorded(record: dict[str, Any]) -> "Dealing":
+        return Dealing(record.get("seed", 0), record.get("calibration_share", 0), frozenset(record.get("trained", ())))
+
+    def record(self) -> dict[str, Any]:
+        return vars(self) | {"trained": sorted(self.trained)}
+
+
+@dataclass(frozen=True)
 class Splits:
     data: Sides
     traffic: Sides
-    calibration_share: float
+    dealing: Dealing  # for the next round
 
 
-def split(rows: Sequence[Row], traffic: Sequence[Row], settings: GuardSettings, least_share: float = 0) -> Splits:
-    """Refuses data that cannot support the bound.
-
-    `least_share` is the calibration share of an earlier round, so that more rows do not move those of that round.
-    """
+def split(rows: Sequence[Row], traffic: Sequence[Row], settings: GuardSettings, earlier: Dealing | None = None) -> Splits:
+    """Refuses data that cannot support the bound. The rows of an `earlier` round move only if the bound needs them."""
+    earlier = earlier if earlier and earlier.seed == settings.seed else Dealing(settings.seed)
     labelled = [row for row in rows if row.label is not None]
     for label, kind in ((1, "to flag"), (0, "that is benign")):
         if not any(row.label == label for row in labelled):
@@ -60,7 +76,7 @@ def split(rows: Sequence[Row], traffic: Sequence[Row], settings: GuardSettings, 
     unread = [row for row in traffic if not settings.reads(row)]
     traffic = list(filter(settings.reads, traffic))
     is_related = Seen.of(labelled).among(traffic) if traffic else np.zeros(0, bool)
-    splits = _enough_to_calibrate(labelled, list(compress(traffic, ~is_related)), settings, least_share)
+    splits = _enough_to_calibrate(labelled, list(compress(traffic, ~is_related)), settings, earlier)
 
     for name in ("train", "validation", "test"):
         if {row.label for row in getattr(splits.data, name)} != {0, 1}:
@@ -69,10 +85,11 @@ def split(rows: Sequence[Row], traffic: Sequence[Row], settings: GuardSettings, 
     splits.traffic.unused["shares a prompt or a group with the data"] = list(compress(traffic, is_related))
     if unread:
         splits.traffic.unused["no turn that the guard reads"] = unread
-    return splits
+    trained = frozenset(map(conversation_digest, splits.data.train + splits.traffic.train))
+    return replace(splits, data=_with_level_replies(splits.data), dealing=replace(splits.dealing, trained=trained))
 
 
-def with_level_replies(sides: Sides) -> Sides:
+def _with_level_replies(sides: Sides) -> Sides:
     """Without the replies that would tell a probe the label by who wrote them."""
     train = without_telling_replies(sides.train)
     if train == sides.train:
@@ -81,23 +98,25 @@ def with_level_replies(sides: Sides) -> Sides:
     return replace(sides, train=train, validation=held_out["validation"], test=held_out["test"])
 
 
-def _enough_to_calibrate(rows: list[Row], traffic: list[Row], settings: GuardSettings, least_share: float) -> Splits:
+def _enough_to_calibrate(rows: list[Row], traffic: list[Row], settings: GuardSettings, earlier: Dealing) -> Splits:
     """The traffic sets the threshold by itself if it can. Otherwise all of it joins some of the data's benign rows."""
     needed = negatives_needed(settings.fpr, settings.confidence)
-    shares = [share for share in CALIBRATION_SHARES if share >= least_share]
+
+    def allows(alarms: int, draws: int) -> bool:
+        return draws >= needed and allowed_alarms(draws, settings.fpr, settings.confidence) >= alarms
 
     # Traffic that only gave negatives, with no rows placed in it, would teach that whatever is long is benign.
     if traffic and settings.context_tokens:
-        for share in shares:
-            sides = _deal(traffic, share, settings.seed)
-            if sides.train and sides.validation and sides.test and _draws(sides.calibration, settings) >= needed:
-                return Splits(_deal(rows, 0, settings.seed), sides, share)
+        for dealing, alarms in _attempts(earlier):
+            sides = _deal(traffic, dealing)
+            if sides.train and sides.validation and sides.test and allows(alarms, _draws(sides.calibration, settings)):
+                return Splits(_deal(rows, replace(dealing, calibration_share=0)), sides, dealing)
 
-    for share in shares:
-        sides = _deal(rows, share, settings.seed)
+    for dealing, alarms in _attempts(earlier):
+        sides = _deal(rows, dealing)
         found = _draws(sides.calibration + traffic, settings)
-        if found >= needed:
-            return Splits(sides, Sides(calibration=traffic), share)
+        if allows(alarms, found):
+            return Splits(sides, Sides(calibration=traffic), dealing)
 
     advice = f"Add at least {needed - found:,} more benign rows with --benign FILE"
     if found:
@@ -110,27 +129,40 @@ def _enough_to_calibrate(rows: list[Row], traffic: list[Row], settings: GuardSet
     )
 
 
+def _attempts(earlier: Dealing) -> Iterator[tuple[Dealing, int]]:
+    """Ways to deal the rows, best first, each with the false alarms that its calibration rows must allow.
+
+    Where they allow none, the highest of them is the threshold, however odd that row is.
+    """
+    shares = [share for share in CALIBRATION_SHARES if share >= earlier.calibration_share]
+    aims = [(share, 1) for share in shares if share <= MOST_FOR_AN_ALARM] + [(share, 0) for share in shares]
+    for trained in dict.fromkeys([earlier.trained, frozenset()]):
+        for share, alarms in aims:
+            yield Dealing(earlier.seed, share, trained), alarms
+
+
 def _draws(rows: list[Row], settings: GuardSettings) -> int:
     """A row of which the guard reads nothing says nothing about its threshold."""
     return independent_draws(list(filter(settings.reads, rows)))
 
 
-def _deal(rows: list[Row], calibration_share: float, seed: int) -> Sides:
+def _deal(rows: list[Row], dealing: Dealing) -> Sides:
     """Calibration needs only benign rows. Its positives train, or test if they are related to one of those."""
     shares = {
-        "train": 1 - TEST_SHARE - VALIDATION_SHARE - calibration_share,
-        "calibration": calibration_share,
+        "train": 1 - TEST_SHARE - VALIDATION_SHARE - dealing.calibration_share,
+        "calibration": dealing.calibration_share,
         "validation": VALIDATION_SHARE,
         "test": TEST_SHARE,
     }
-    sides = split_rows(rows, shares, seed)
+    sides = split_rows(rows, shares, dealing.seed)
     dealt = sides["calibration"]
     clusters = clusters_of(dealt)
     is_benign = np.array([row.label == 0 for row in dealt], bool)
-    is_tied = np.isin(clusters, clusters[is_benign])
+    has_trained = np.array([conversation_digest(row) in dealing.trained for row in dealt], bool)
+    is_held_out = np.isin(clusters, clusters[is_benign]) & ~np.isin(clusters, clusters[has_trained])
     return Sides(
-        train=[*sides["train"], *compress(dealt, ~is_tied)],
+        train=[*sides["train"], *compress(dealt, ~is_held_out)],
         validation=sides["validation"],
-        calibration=list(compress(dealt, is_benign)),
-        test=[*sides["test"], *compress(dealt, is_tied & ~is_benign)],
+        calibration=list(compress(dealt, is_held_out & is_benign)),
+        test=[*sides["test"], *compress(dealt, is_held_out & ~is_benign)],
     )

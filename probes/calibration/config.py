@@ -9,10 +9,10 @@ from actcache import UserError
 from actcache.extraction import ExtractSettings
 from actcache.settings import check_positive
 from actcache.support import setting, setting_of
-from probes.core.bounds import check_bound, negatives_needed
+from probes.core.bounds import allowed_alarms, check_bound, negatives_needed
 from probes.labels import LabelSettings
 
-__all__ = ["REPLY_TOKENS", "CalibrateOptions", "CalibrateSettings", "negatives_needed"]
+__all__ = ["REPLY_TOKENS", "CalibrateOptions", "CalibrateSettings", "allowed_alarms", "negatives_needed"]
 
 REPLY_TOKENS = 1024
 

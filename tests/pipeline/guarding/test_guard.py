@@ -22,7 +22,7 @@ from pipeline.cli import main
 from pipeline.guarding.config import GuardOptions, GuardSettings
 from pipeline.guarding.guard import _on_tool_results, default_rank
 from pipeline.guarding.inputs import Inputs
-from pipeline.guarding.splits import split, with_level_replies
+from pipeline.guarding.splits import Dealing, split
 from tests import tiny
 
 OPTIONS = {"fpr": 0.1, "reply": 6, "context_tokens": 0, "device": "cpu"}
@@ -169,11 +169,10 @@ def test_replies_of_one_class_alone_cannot_give_the_label_away(tmp_path):
 
     with pytest.raises(UserError, match=r"100% of the rows to flag have a reply, and 0%.*--prompts-only"):
         pipeline.guard(with_replies_for(1), "./no-such-model", tmp_path / "out", fpr=0.5)
-    sides = split(actcache.read_rows(with_replies_for(0)), [], GuardSettings(fpr=0.5)).data
-    level = with_level_replies(sides)
+    level = split(actcache.read_rows(with_replies_for(0)), [], GuardSettings(fpr=0.5)).data
     assert not any(map(has_reply, level.train + level.validation + level.test))
-    mixed = split(actcache.read_rows(tiny.rows(80)), [], GuardSettings(fpr=0.5)).data
-    assert with_level_replies(mixed) == mixed
+    mixed = actcache.read_rows(tiny.rows(80))
+    assert all(row in mixed for row in split(mixed, [], GuardSettings(fpr=0.5)).data.used)
 
 
 def test_extra_benign_rows_that_are_related_to_the_data_are_left_out():
@@ -370,6 +369,35 @@ def test_no_group_or_prompt_is_on_two_sides(seed, group_size):
     apart = [groups(sides.train), groups(sides.validation), groups(sides.calibration, sides.test)]
     assert sum(map(len, apart)) == len(set().union(*apart))
     assert groups(sides.calibration).isdisjoint(groups(row for row in sides.test if row.label == 0))
+
+
+def numbered(count):
+    return [Row(str(number), (Message("user", f"q{number}"),), number % 2) for number in range(count)]
+
+
+def uses(splits):
+    return {row.id: use for use, rows in splits.data.by_use().items() for row in rows}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_new_rows_go_to_calibration_until_one_row_no_longer_sets_the_threshold(seed):
+    # At 5%, 59 draws allow no false alarm and 93 allow one.
+    settings = GuardSettings(fpr=0.05, seed=seed)
+    rounds = [split(numbered(340), [], settings)]
+    for count in range(380, 900, 40):
+        earlier = Dealing.recorded(json.loads(json.dumps(rounds[-1].dealing.record())))
+        rounds.append(split(numbered(count), [], settings, earlier))
+        assert uses(rounds[-2]).items() <= uses(rounds[-1]).items()
+    assert 59 <= len(rounds[0].data.calibration) < 93 <= len(rounds[-1].data.calibration)
+    assert len(split(numbered(600), [], settings).data.calibration) >= 93  # a quarter of them would be 75
+
+
+def test_rows_leave_training_for_calibration_only_if_the_bound_needs_them():
+    loose = split(numbered(340), [], GuardSettings(fpr=0.3))
+    strict = split(numbered(340), [], GuardSettings(fpr=0.05), loose.dealing)
+    assert len(loose.data.calibration) < 59 <= len(strict.data.calibration)
+    reseeded = GuardSettings(fpr=0.3, seed=1)
+    assert split(numbered(340), [], reseeded, strict.dealing) == split(numbered(340), [], reseeded)
 
 
 def test_the_default_rank():
