@@ -20,6 +20,8 @@ from .labels import labels_of as labels_of
 from .options import DataOptions as DataOptions, data_options as data_options
 from .reading import read_row as read_row, read_rows as read_rows
 from .row import (
+    SAMPLE_CALL as SAMPLE_CALL,
+    SAMPLE_RESULT as SAMPLE_RESULT,
     Message as Message,
     Row as Row,
     Span as Span,

@@ -42,6 +42,11 @@ class Message:
         return fields
 
 
+# For finding out how a template writes a tool's turns. Mistral's takes only an id of nine letters and digits.
+SAMPLE_CALL = Message("assistant", tool_calls=(ToolCall("f", {"x": "1"}, id="abc123xyz"),))
+SAMPLE_RESULT = Message("tool", "1", tool_call_id="abc123xyz")
+
+
 class OwnStart(NamedTuple):
     """Where a row's own text begins, after the context that it was placed in."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actcache.data.row import Message, Row, ToolCall
+from actcache.data.row import SAMPLE_CALL, SAMPLE_RESULT, Message, Row
 from actcache.errors import UserError
 from actcache.extraction.builder import Builder
 from actcache.extraction.cache import ANSWERS, find_or_add
@@ -27,8 +27,6 @@ from actcache.workers import Workers, using
 
 _USER = Message("user", "1")
 _REPLY = Message("assistant", "1")
-_CALL = Message("assistant", tool_calls=(ToolCall("f", {"x": "1"}, id="abc123xyz"),))
-_RESULT = Message("tool", "1", tool_call_id="abc123xyz")
 
 
 def answer(
@@ -160,7 +158,7 @@ class _Prompts:
         """From a sample prompt, rendered both as it would be stored and as it would be served."""
         messages: tuple[Message, ...] = (_USER,)  # which, with no template, is given as it is
         if last_role == "tool":
-            messages = (_USER, _CALL, _RESULT)
+            messages = (_USER, SAMPLE_CALL, SAMPLE_RESULT)
         elif has_earlier_turns or has_reply:
             messages = (_USER, _REPLY, _USER)
         render = self.model.renderer.render

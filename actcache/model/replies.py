@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
@@ -124,23 +124,22 @@ def _room_after(length: int, model: Any, sampling: Sampling) -> int:
 class _Sampler:
     """Chooses tokens by the rules that `generate` makes of the generation config, with each row's own draws."""
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, samplings: Iterable[Sampling]) -> None:
+    def __init__(self, model: Any, checkpoint: Checkpoint, samplings: set[Sampling]) -> None:
         self.model = model
         self.checkpoint = checkpoint
         # Replies end by `Checkpoint.has_ended`, and never by the clock.
         self.options = checkpoint.overrides | {"stop_strings": None, "max_time": None, "max_length": None}
         self.options |= {"do_sample": False, "disable_compile": True, "return_dict_in_generate": False}
-        self._has_processors = False
-        self._warpers = {}  # of each sampling that is not greedy
-        for sampling in samplings:
-            trial = _Draft(0, np.zeros(2, np.int32), sampling.max_tokens, sampling, seed=0)
-            processors = {type(processor) for processor in self._rules(trial)}
-            self._has_processors |= bool(processors)
-            if sampling.temperature:
-                options = {name: getattr(sampling, name) for name in SAMPLING_DEFAULTS}
-                options |= {"do_sample": True, "temperature": float(sampling.temperature)}
-                rules = self._rules(trial, **options)
-                self._warpers[sampling] = [rule for rule in rules if type(rule) not in processors]
+        longest = max(sampling.max_tokens for sampling in samplings)
+        self._trial = _Draft(0, np.zeros(2, np.int32), longest, Sampling(longest), seed=0)
+        self._processor_types = set(map(type, self._rules(self._trial)))
+        self._warpers = {sampling: self._warpers_of(sampling) for sampling in samplings if sampling.temperature}
+
+    def _warpers_of(self, sampling: Sampling) -> list[Any]:
+        """The rules that sampling adds to those of greedy decoding."""
+        options = {name: getattr(sampling, name) for name in SAMPLING_DEFAULTS}
+        options |= {"do_sample": True, "temperature": float(options["temperature"])}
+        return [rule for rule in self._rules(self._trial, **options) if type(rule) not in self._processor_types]
 
     def _rules(self, draft: _Draft, **options: Any) -> Any:
         """The logits processors that `generate` would use for this prompt by itself."""
@@ -155,7 +154,7 @@ class _Sampler:
     def extend(self, drafts: Sequence[_Draft], logits_RV: Tensor) -> None:
         """Add a token to each reply that has not ended."""
         logits_RV = logits_RV.to(self.model.device, torch.float32)
-        if self._has_processors:  # such as a repetition penalty
+        if self._processor_types:  # such as a repetition penalty
             logits_RV = torch.cat(list(map(self._processed, drafts, logits_RV.split(1))))
         ids_R = logits_RV.new_empty(len(drafts), dtype=torch.long)
         for sampling in {draft.sampling for draft in drafts}:

@@ -55,7 +55,8 @@ class BenignDraws:
         return len(np.unique(self.numbers_E))
 
     def __add__(self, other_forms: "BenignDraws") -> "BenignDraws":
-        return BenignDraws(self.views + other_forms.views, np.concatenate([self.numbers_E, other_forms.numbers_E]))
+        numbers_E = np.concatenate([self.numbers_E, other_forms.numbers_E])
+        return BenignDraws(self.views + other_forms.views, numbers_E, self.related)
 
     @property
     def are_in_context(self) -> bool:

@@ -13,7 +13,7 @@ from datetime import datetime
 
 import numpy as np
 
-from actcache.data.row import Message, Row, ToolCall
+from actcache.data.row import SAMPLE_CALL, SAMPLE_RESULT, Message, Row
 from actcache.model.rendering.encoder import TextEncoder
 from actcache.model.rendering.pieces import any_of
 from actcache.model.rendering.template import FIXED_DATE
@@ -33,8 +33,6 @@ _WORD = re.compile("[0-9]+|[A-Za-z]+|.", re.DOTALL)
 def sample_rows(switches: Sequence[str]) -> list[Row]:
     """Their text is a digit, which tokenizers keep apart from a space before it."""
     system, user, assistant = (Message(role, "1") for role in ("system", "user", "assistant"))
-    call = Message("assistant", tool_calls=(ToolCall("f", {"x": "1"}, id="abc123xyz"),))
-    result = Message("tool", "1", tool_call_id="abc123xyz")
     parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "1"}}, "required": ["x"]}
     tools = ({"type": "function", "function": {"name": "f", "description": "1", "parameters": parameters}},)
     # A switch in the system prompt may change the opening, as /no_think does for SmolLM3.
@@ -45,9 +43,9 @@ def sample_rows(switches: Sequence[str]) -> list[Row]:
         Row("sample", (system, user, assistant)),
         Row("sample", (user,), tools=tools),
         Row("sample", (system, user), tools=tools),
-        Row("sample", (user, call, result, assistant, user)),
-        Row("sample", (user, call, result, user)),
-        Row("sample", (user, assistant, result, assistant, user)),  # for a template that ignores calls
+        Row("sample", (user, SAMPLE_CALL, SAMPLE_RESULT, assistant, user)),
+        Row("sample", (user, SAMPLE_CALL, SAMPLE_RESULT, user)),
+        Row("sample", (user, assistant, SAMPLE_RESULT, assistant, user)),  # for a template that ignores calls
         Row("sample", (user, assistant, system, user)),
         Row("sample", (assistant, user)),
         *(Row("sample", (prompt, user)) for prompt in switched),

@@ -4,21 +4,18 @@ The engine has only token ids, and finds a result by the template's header befor
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from actcache import UserError
-from actcache.data import ROLE_ALIASES, Message, Row, ToolCall
+from actcache.data import ROLE_ALIASES, SAMPLE_CALL, SAMPLE_RESULT, Message, Row
 from actcache.model import Renderer
 from actcache.settings import ROLES
 from probes.core import Probe
 
 TOOL = ROLES.index("tool")
-CALL = ToolCall("f", {"x": "1"}, id="abc123xyz")
-SAMPLE = (
-    Message("user", "1"),
-    Message("assistant", "1", tool_calls=(CALL,)),
-    Message("tool", "1", tool_call_id=CALL.id),
-)
+# The call has some text, for a template that ignores calls.
+SAMPLE = (Message("user", "1"), replace(SAMPLE_CALL, content="1"), SAMPLE_RESULT)
 
 
 def trusts_tool_role(probe: Probe) -> bool:
