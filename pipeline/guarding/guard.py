@@ -17,7 +17,7 @@ from actcache.support import digest, log, pick_device, settings_from
 from actcache.workers import using
 from pipeline.guarding.config import GuardOptions, GuardSettings
 from pipeline.guarding.inputs import Files, Inputs
-from pipeline.guarding.splits import Dealing, Splits, split
+from pipeline.guarding.splits import Dealing, Splits, split, with_level_replies
 from pipeline.guarding.stores import GuardExtraction, GuardStores
 from probes import Probe, Results
 from probes.calibration import BenignDraws, CalibrateSettings
@@ -94,7 +94,8 @@ def guard(
         only_token = marks_tool_results and chosen.read_roles == ("tool",)
         inputs.check_columns(chosen)
         inputs = inputs.prompts() if chosen.prompts_only else inputs
-        splits = _split(inputs, chosen, folder)
+        earlier = Dealing.recorded(folder.record)
+        splits = _split(inputs.rows, inputs.traffic, chosen, earlier)
         shortcuts = find_shortcuts(splits.data.used, ignored=[chosen.categories] if chosen.categories else [])
         for shortcut in shortcuts:
             log.warning(shortcut)
@@ -107,7 +108,10 @@ def guard(
                 "which keeps the old one and reuses what it can, or choose another --out."
             )
         language_model = LanguageModel(chosen.model_spec(model), chosen.template_options)
-        splits = _within_context(inputs, splits, language_model, chosen)
+        splits = _within_context(inputs, splits, language_model, chosen, earlier)
+        for name, sides in ((inputs.data_name, splits.data), (inputs.traffic_name, splits.traffic)):
+            if name:
+                log.info(f"Split {name} by group: {sides}.")
         extraction = _extraction(inputs, splits, model, language_model, chosen, only_token, folder, pool)
         log.info(str(extraction.estimate()))
         try:
@@ -139,7 +143,7 @@ def guard(
         )
         if is_replacing:
             _keep_as_previous(folder)
-        path = _write(folder, calibrated, results, basis)
+        path = _write(folder, calibrated, results, basis, splits.dealing)
         extraction.cache.remove_unused()
     return BuiltGuard(calibrated, results, path, report=folder.path / REPORT)
 
@@ -159,15 +163,14 @@ def _on_tool_results(settings: GuardSettings, inputs: Inputs) -> GuardSettings:
     return on_tools
 
 
-def _split(inputs: Inputs, settings: GuardSettings, folder: OutputFolder) -> Splits:
-    splits = split(inputs.rows, inputs.traffic, settings, Dealing.recorded(folder.record))
-    for name, sides in ((inputs.data_name, splits.data), (inputs.traffic_name, splits.traffic)):
-        if name:
-            log.info(f"Split {name} by group: {sides}.")
-    return splits
+def _split(rows: list[Row], traffic: list[Row], settings: GuardSettings, earlier: Dealing) -> Splits:
+    splits = split(rows, traffic, settings, earlier)
+    return replace(splits, data=with_level_replies(splits.data))
 
 
-def _within_context(inputs: Inputs, splits: Splits, model: LanguageModel, settings: GuardSettings) -> Splits:
+def _within_context(
+    inputs: Inputs, splits: Splits, model: LanguageModel, settings: GuardSettings, earlier: Dealing
+) -> Splits:
     """Without the traffic that is too long for the model to serve. A labelled row that is too long is refused."""
 
     def fits(row: Row) -> bool:
@@ -185,7 +188,7 @@ def _within_context(inputs: Inputs, splits: Splits, model: LanguageModel, settin
     log.warning(f"Left out what does not fit the model's context: {len(too_long):,} of the benign rows.")
     left_out = set(map(id, too_long))
     traffic = [row for row in inputs.traffic if id(row) not in left_out]
-    splits = split(inputs.rows, traffic, settings, splits.dealing)
+    splits = _split(inputs.rows, traffic, settings, earlier)
     splits.traffic.unused["too long for the model"] = too_long
     return splits
 
@@ -223,7 +226,6 @@ def _extraction(
     workers: Workers,
 ) -> GuardExtraction:
     narrow = replace(settings, rank=settings.rank or default_rank(language_model.config.hidden_size))
-    folder.note(**splits.dealing.record())
     # A probe that skips some roles reads the others' turns as one, so its score depends on the earlier ones.
     needs_earlier_turns = settings.read_roles != ROLES and not only_token
     return GuardExtraction(
@@ -306,14 +308,15 @@ def _keep_as_previous(folder: OutputFolder) -> None:
     log.info(f"The guard that this one replaces is kept in {folder.path / place}.")
 
 
-def _write(folder: OutputFolder, calibrated: list[Probe], results: Results, basis: str) -> Path:
+def _write(folder: OutputFolder, calibrated: list[Probe], results: Results, basis: str, dealing: Dealing) -> Path:
     """Returns where the guard is."""
     is_single = calibrated[0].target.category is None
     subfolder = "" if is_single else f"{GUARD}/"
     files = {subfolder + probe.name + SUFFIX: probe.dump() for probe in calibrated}
     files |= guard_files(results)
     stale = set(_current_files(folder)) - set(files)
-    folder.note(basis=basis)  # first, so that after a kill the new guard is never taken for one to replace
+    # First, so that after a kill the new guard is never taken for one to replace.
+    folder.note(basis=basis, **dealing.record())
     folder.write(files)
     folder.keep_only(set(folder.record["files"]) - stale)
     return folder.path / (GUARD + SUFFIX if is_single else GUARD)

@@ -3,21 +3,22 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from actcache import UserError
-from actcache.data import Row, conversation_digest
+from actcache.data import Row, conversation_digest, prompt_of
 from pipeline.guarding.config import GuardSettings
 from probes.calibration import allowed_alarms, negatives_needed
 from probes.labels import Seen, clusters_of, independent_draws, split_rows, without_telling_replies
 
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
-CALIBRATION_SHARES = (0.25, 0.3, 0.35, 0.4, 0.45, 0.5)  # the first that is enough is taken
-MOST_FOR_AN_ALARM = 0.4  # of the rows that go to calibration only so that one row does not set the threshold
+CALIBRATION_SHARES = (0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
+LARGEST_SHARE_FOR_AN_ALARM = 0.4  # past it, training gives up rows only if the bound needs them
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ class Dealing:
 
     seed: int
     calibration_share: float = 0
-    trained: frozenset[str] = frozenset()  # the digests of rows that stay in training, whatever the share
+    trained: frozenset[str] = frozenset()  # the digests of the prompts that stay in training, whatever the share
+
+    def keeping(self, train: Sequence[Row]) -> "Dealing":
+        return replace(self, trained=frozenset(map(_prompt_digest, train)))
 
     @staticmethod
     def recorded(record: dict[str, Any]) -> "Dealing":
@@ -85,11 +89,10 @@ def split(rows: Sequence[Row], traffic: Sequence[Row], settings: GuardSettings, 
     splits.traffic.unused["shares a prompt or a group with the data"] = list(compress(traffic, is_related))
     if unread:
         splits.traffic.unused["no turn that the guard reads"] = unread
-    trained = frozenset(map(conversation_digest, splits.data.train + splits.traffic.train))
-    return replace(splits, data=_with_level_replies(splits.data), dealing=replace(splits.dealing, trained=trained))
+    return splits
 
 
-def _with_level_replies(sides: Sides) -> Sides:
+def with_level_replies(sides: Sides) -> Sides:
     """Without the replies that would tell a probe the label by who wrote them."""
     train = without_telling_replies(sides.train)
     if train == sides.train:
@@ -107,16 +110,18 @@ def _enough_to_calibrate(rows: list[Row], traffic: list[Row], settings: GuardSet
 
     # Traffic that only gave negatives, with no rows placed in it, would teach that whatever is long is benign.
     if traffic and settings.context_tokens:
+        deal_traffic = cache(partial(_deal, traffic))
         for dealing, alarms in _attempts(earlier):
-            sides = _deal(traffic, dealing)
+            sides = deal_traffic(dealing)
             if sides.train and sides.validation and sides.test and allows(alarms, _draws(sides.calibration, settings)):
-                return Splits(_deal(rows, replace(dealing, calibration_share=0)), sides, dealing)
+                return Splits(_deal(rows, Dealing(dealing.seed)), sides, dealing.keeping(sides.train))
 
+    deal_rows = cache(partial(_deal, rows))
     for dealing, alarms in _attempts(earlier):
-        sides = _deal(rows, dealing)
+        sides = deal_rows(dealing)
         found = _draws(sides.calibration + traffic, settings)
         if allows(alarms, found):
-            return Splits(sides, Sides(calibration=traffic), dealing)
+            return Splits(sides, Sides(calibration=traffic), dealing.keeping(sides.train))
 
     advice = f"Add at least {needed - found:,} more benign rows with --benign FILE"
     if found:
@@ -134,11 +139,15 @@ def _attempts(earlier: Dealing) -> Iterator[tuple[Dealing, int]]:
 
     Where they allow none, the highest of them is the threshold, however odd that row is.
     """
-    shares = [share for share in CALIBRATION_SHARES if share >= earlier.calibration_share]
-    aims = [(share, 1) for share in shares if share <= MOST_FOR_AN_ALARM] + [(share, 0) for share in shares]
-    for trained in dict.fromkeys([earlier.trained, frozenset()]):
-        for share, alarms in aims:
-            yield Dealing(earlier.seed, share, trained), alarms
+    dealings = [replace(earlier, calibration_share=share) for share in CALIBRATION_SHARES]
+    dealings = [dealing for dealing in dealings if dealing.calibration_share >= earlier.calibration_share]
+    yield from ((dealing, 1) for dealing in dealings if dealing.calibration_share <= LARGEST_SHARE_FOR_AN_ALARM)
+    yield from ((dealing, 0) for dealing in dealings)
+    yield from ((dealing.keeping([]), 0) for dealing in dealings)
+
+
+def _prompt_digest(row: Row) -> str:
+    return conversation_digest(prompt_of(row))
 
 
 def _draws(rows: list[Row], settings: GuardSettings) -> int:
@@ -158,7 +167,7 @@ def _deal(rows: list[Row], dealing: Dealing) -> Sides:
     dealt = sides["calibration"]
     clusters = clusters_of(dealt)
     is_benign = np.array([row.label == 0 for row in dealt], bool)
-    has_trained = np.array([conversation_digest(row) in dealing.trained for row in dealt], bool)
+    has_trained = np.array([_prompt_digest(row) in dealing.trained for row in dealt], bool)
     is_held_out = np.isin(clusters, clusters[is_benign]) & ~np.isin(clusters, clusters[has_trained])
     return Sides(
         train=[*sides["train"], *compress(dealt, ~is_held_out)],

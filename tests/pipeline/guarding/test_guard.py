@@ -22,7 +22,7 @@ from pipeline.cli import main
 from pipeline.guarding.config import GuardOptions, GuardSettings
 from pipeline.guarding.guard import _on_tool_results, default_rank
 from pipeline.guarding.inputs import Inputs
-from pipeline.guarding.splits import Dealing, split
+from pipeline.guarding.splits import Dealing, split, with_level_replies
 from tests import tiny
 
 OPTIONS = {"fpr": 0.1, "reply": 6, "context_tokens": 0, "device": "cpu"}
@@ -169,10 +169,13 @@ def test_replies_of_one_class_alone_cannot_give_the_label_away(tmp_path):
 
     with pytest.raises(UserError, match=r"100% of the rows to flag have a reply, and 0%.*--prompts-only"):
         pipeline.guard(with_replies_for(1), "./no-such-model", tmp_path / "out", fpr=0.5)
-    level = split(actcache.read_rows(with_replies_for(0)), [], GuardSettings(fpr=0.5)).data
+    with pytest.raises(UserError, match="no-such-model"):
+        pipeline.guard(with_replies_for(1), "./no-such-model", tmp_path / "new", fpr=0.5, prompts_only=True)
+    sides = split(actcache.read_rows(with_replies_for(0)), [], GuardSettings(fpr=0.5)).data
+    level = with_level_replies(sides)
     assert not any(map(has_reply, level.train + level.validation + level.test))
-    mixed = actcache.read_rows(tiny.rows(80))
-    assert all(row in mixed for row in split(mixed, [], GuardSettings(fpr=0.5)).data.used)
+    mixed = split(actcache.read_rows(tiny.rows(80)), [], GuardSettings(fpr=0.5)).data
+    assert with_level_replies(mixed) == mixed
 
 
 def test_extra_benign_rows_that_are_related_to_the_data_are_left_out():
@@ -393,11 +396,26 @@ def test_new_rows_go_to_calibration_until_one_row_no_longer_sets_the_threshold(s
 
 
 def test_rows_leave_training_for_calibration_only_if_the_bound_needs_them():
-    loose = split(numbered(340), [], GuardSettings(fpr=0.3))
-    strict = split(numbered(340), [], GuardSettings(fpr=0.05), loose.dealing)
-    assert len(loose.data.calibration) < 59 <= len(strict.data.calibration)
+    loose = split(numbered(470), [], GuardSettings(fpr=0.1, seed=5))
+    strict = split(numbered(470), [], GuardSettings(fpr=0.05, seed=5), loose.dealing)
+    assert len(loose.data.calibration) < 59 <= len(strict.data.calibration) < 93
     reseeded = GuardSettings(fpr=0.3, seed=1)
-    assert split(numbered(340), [], reseeded, strict.dealing) == split(numbered(340), [], reseeded)
+    assert split(numbered(470), [], reseeded, strict.dealing) == split(numbered(470), [], reseeded)
+
+
+def test_rows_keep_their_splits_when_their_replies_go():
+    settings = GuardSettings(fpr=0.05)
+    rows = [replace(row, messages=(*row.messages, Message("assistant", "a"))) for row in numbered(620)]
+    second = split(rows, [], settings, split(rows[:480], [], settings).dealing)
+    assert uses(split(numbered(620), [], settings, second.dealing)) == uses(second)
+
+
+def test_when_the_traffic_goes_old_and_new_rows_calibrate_alike():
+    settings = GuardSettings(fpr=0.05)
+    traffic = [Row(f"t{number}", (Message("user", f"t{number}"),), 0) for number in range(400)]
+    first = split(numbered(1000), traffic, settings)
+    assert not first.data.calibration
+    assert split(numbered(1500), [], settings, first.dealing).data == split(numbered(1500), [], settings).data
 
 
 def test_the_default_rank():
