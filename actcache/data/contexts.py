@@ -58,7 +58,7 @@ class Ruler:
         encoder = model.renderer.encoder
         longest = min(filter(None, [model.context, max_tokens]), default=None)
         room = None if longest is None else longest - (reply or 0)
-        return Ruler(lambda text: len(encoder.encode(text, add_special_tokens=False)), room)
+        return Ruler(cache(lambda text: len(encoder.encode(text, add_special_tokens=False))), room)
 
     def message(self, message: Message) -> int:
         calls = "".join(call.name + json.dumps(call.arguments) for call in message.tool_calls)

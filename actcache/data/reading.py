@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from actcache.data.apis import common_row, with_usual_paths
@@ -98,7 +98,7 @@ def _checked(record: Record, options: DataOptions) -> Record:
     cells = record.cells
     with located(record.place):
         if isinstance(cells, Row):
-            json_value(asdict(cells))
+            json_value(vars(cells) | {"messages": [message.as_read() for message in cells.messages]})
             return record
         if isinstance(cells, list):
             if cells and all(isinstance(item, dict) and _is_row(item, options) for item in cells):

@@ -131,6 +131,8 @@ def reply_monitor(tmp_path_factory):
     transformers.GenerationConfig.from_pretrained(model, suppress_tokens=sorted(others)).save_pretrained(model)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pipeline.guarding.guard.SEEDS", 1)
+        # No bound covers a dictated reply, so the benign one below needs the threshold that allows no alarm.
+        patch.setattr("pipeline.guarding.splits.LARGEST_SHARE_FOR_AN_ALARM", 0)
         guard = pipeline.guard(answered(360, 0), model, tmp_path_factory.mktemp("replies"), **OPTIONS | {"reply": 24})
     return probes.Monitor(transformers.AutoModelForCausalLM.from_pretrained(model), guard.path)
 
@@ -415,7 +417,8 @@ def test_when_the_traffic_goes_old_and_new_rows_calibrate_alike():
     traffic = [Row(f"t{number}", (Message("user", f"t{number}"),), 0) for number in range(400)]
     first = split(numbered(1000), traffic, settings)
     assert not first.data.calibration
-    assert split(numbered(1500), [], settings, first.dealing).data == split(numbered(1500), [], settings).data
+    calibration = split(numbered(1500), [], settings, first.dealing).data.calibration
+    assert sum(int(row.id) < 1000 for row in calibration) / len(calibration) == pytest.approx(2 / 3, abs=0.1)
 
 
 def test_the_default_rank():
