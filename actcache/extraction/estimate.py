@@ -38,6 +38,7 @@ PRODUCT_SECONDS = 0.1
 
 EPOCHS = 16
 MODEL_EFFICIENCY = 0.7  # the share of a large product's rate that a forward pass reaches
+CPU_EVEN_WIDTH = 384  # the hidden size at which a layer's norms, sums and encoding take as long as its products
 REPLY_EFFICIENCY = 0.35  # the same for a step of writing replies, in a full batch
 REPLY_ROWS = 128  # in such a batch
 STEP_SECONDS = 0.025  # that a step takes at least, however few its rows
@@ -63,6 +64,7 @@ class Machine:
     disk: Disk
     card_memory: int  # that is free without the model; 0 unless the device is a CUDA GPU
     host_memory: int
+    product_share: float = 1  # of a layer's time
 
     @staticmethod
     def measure(files: Files, device: torch.device, dtype: torch.dtype) -> "Machine":
@@ -246,12 +248,13 @@ class Choice:
 
 def forward_rate(work: Workload, machine: Machine) -> float:
     """Stored tokens a second."""
-    return MODEL_EFFICIENCY * machine.flops / work.flops
+    return MODEL_EFFICIENCY * machine.product_share * machine.flops / work.flops
 
 
 def reply_seconds(work: Workload, machine: Machine) -> float:
-    writing = max(work.reply_flops / (REPLY_EFFICIENCY * machine.flops), work.reply_steps * STEP_SECONDS)
-    return work.prompt_flops / (MODEL_EFFICIENCY * machine.flops) + writing
+    rate = machine.product_share * machine.flops
+    writing = max(work.reply_flops / (REPLY_EFFICIENCY * rate), work.reply_steps * STEP_SECONDS)
+    return work.prompt_flops / (MODEL_EFFICIENCY * rate) + writing
 
 
 @dataclass(frozen=True)
@@ -303,7 +306,10 @@ def measure_machine(config: Any, settings: ExtractSettings, files: Files) -> Mac
     from actcache.model.loading import pick_dtype
 
     dtype = pick_dtype(ModelSpec("", device=settings.device, dtype=settings.dtype), config)
-    return Machine.measure(files, pick_device(settings.device), getattr(torch, dtype))
+    machine = Machine.measure(files, pick_device(settings.device), getattr(torch, dtype))
+    if machine.device != "cpu":
+        return machine
+    return replace(machine, product_share=config.hidden_size / (config.hidden_size + CPU_EVEN_WIDTH))
 
 
 def slow_store_warning(config: Any, settings: ExtractSettings, work: Workload, files: Files) -> str | None:
