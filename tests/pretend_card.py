@@ -9,6 +9,7 @@ import inspect
 import threading
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -68,8 +69,11 @@ class PretendCard(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.waits = Counter()
+        self.recording = None  # the calls of a graph that is being captured
 
     def wait(self, cause):
+        if self.recording is not None:
+            raise RuntimeError(f"A graph cannot be captured while the host waits: {cause}.")
         frame = inspect.currentframe()
         while frame and (frame.f_code.co_filename == __file__ or not frame.f_code.co_filename.startswith(OUR_FOLDERS)):
             frame = frame.f_back
@@ -93,6 +97,8 @@ class PretendCard(TorchFunctionMode):
         tensors = tensors_in([args, kwargs])
         if not any(map(is_on_card, tensors)):
             return function(*args, **kwargs)
+        if self.recording is not None:
+            self.recording.append(partial(function, *args, **kwargs))
         return self._run_on_card(name, function, args, kwargs, tensors)
 
     def _move(self, name, tensor, *args, device=None, dtype=None, non_blocking=False, copy=False, **_):
@@ -208,6 +214,21 @@ def _stand_ins(card):
         def record_event(self, *_):
             return self
 
+    class Graph(list):
+        """It repeats its calls on the tensors that they had, so only their writes in place show."""
+
+        def replay(self):
+            for call in self:
+                call()
+
+    @contextmanager
+    def capturing(graph):
+        card.recording = graph
+        try:
+            yield
+        finally:
+            card.recording = None
+
     properties = SimpleNamespace(name="Pretend card", total_memory=MEMORY, major=9, minor=0, multi_processor_count=132)
     properties.memory_clock_rate = 2_619_000
     properties.memory_bus_width = 5120
@@ -230,6 +251,7 @@ def _stand_ins(card):
         {name: returning(answer) for name, answer in answers.items()}
         | dict.fromkeys(idle, nothing)
         | {"Stream": Queue, "Event": Queue, "stream": nullcontext, "device": nullcontext, "synchronize": synchronize}
+        | {"CUDAGraph": Graph, "graph": capturing}
     )
 
 

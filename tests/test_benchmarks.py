@@ -8,7 +8,17 @@ import torch
 from click.testing import CliRunner
 
 import probes
-from benchmarks import __main__ as benchmarks, counters, epochs, overheads, robustness, sharing, speed, synthetic
+from benchmarks import (
+    __main__ as benchmarks,
+    counters,
+    epochs,
+    overheads,
+    robustness,
+    serving,
+    sharing,
+    speed,
+    synthetic,
+)
 from tests import made_up, tiny
 from tests.manual import REPOSITORY
 
@@ -63,6 +73,17 @@ def test_the_sections_of_the_gpu_check_run(figures_of):
         "Seconds for a guard from 80 rows",
         "Its peak GB on the card",
     }
+
+
+@pytest.mark.cuda
+def test_the_hooks_for_vllm_are_timed_in_a_cuda_graph(monkeypatch):
+    for name, size in {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}.items():
+        monkeypatch.setattr(serving.CONFIG, name, size)
+    monkeypatch.setattr(serving, "STREAMS", (3,))
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    result = CliRunner().invoke(serving.main, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert re.search(r"as a CUDA graph.*\n3 .*%", result.stdout, re.DOTALL)
 
 
 def test_launches_leave_out_views():

@@ -32,7 +32,9 @@ from .row import (
     prompt_of as prompt_of,
 )
 from .sheets import (
+    AS_WRITTEN as AS_WRITTEN,
     ROLE_HEADER as ROLE_HEADER,
+    AsWritten as AsWritten,
     SheetRow as SheetRow,
     control_ids as control_ids,
     conversation_text as conversation_text,

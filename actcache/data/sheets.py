@@ -26,7 +26,7 @@ CUT_SHORT = " […]"  # ends a text that was too long for a cell
 LONGEST_CELL = 32_000  # characters; Excel holds 32,767
 
 _OWN_COLUMNS = ("probe", "priority", "flagged", "score", EXCHANGE_TEXT, AS_WRITTEN)
-_GUARD_COLUMNS = ("dataset", "split", "placement", "tokens", "score", "flagged", "verdict")  # of its scores.csv
+_GUARD_COLUMNS = ("dataset", "split", "placement", "tokens", "score", "flagged", "verdict", AS_WRITTEN)  # of scores.csv
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
 ROLE_HEADER = re.compile(rf"\A({'|'.join(ROLE_ALIASES)})(\n|\Z)")
 
@@ -47,6 +47,10 @@ class AsWritten(NamedTuple):
 
     conversation: int | None
     stamps: dict[str, str]  # of each cell that may be edited
+
+    @staticmethod
+    def dump(conversation: int | None, cells: Mapping[str, Any]) -> str:
+        return json.dumps(AsWritten(conversation, {name: stamp(value) for name, value in cells.items()}))
 
     @staticmethod
     def read(cell: Any) -> AsWritten:
@@ -82,7 +86,6 @@ def sheet_of(
     for number, row in enumerate(rows):
         label = {label_name: _cell(row.label_value) if label_column else row.label}
         columns = {name: _cell(row.columns.get(name)) for name in names}
-        stamps = {name: stamp(value) for name, value in (label | columns).items()}
         sheet.append(
             {
                 "id": row.id,
@@ -92,7 +95,7 @@ def sheet_of(
                 EXCHANGE_TEXT: row.text if len(row.text) <= LONGEST_CELL else row.text[:LONGEST_CELL] + CUT_SHORT,
                 **columns,
                 **{name: values[number] for name, values in scores.items()},
-                AS_WRITTEN: json.dumps(AsWritten(row.conversation, stamps)),
+                AS_WRITTEN: AsWritten.dump(row.conversation, label | columns),
             }
         )
     return sorted(sheet, key=itemgetter("priority"), reverse=True)
@@ -109,7 +112,7 @@ def is_scores(names: Collection[str]) -> bool:
 
 
 def _is_guards(names: Collection[str]) -> bool:
-    return AS_WRITTEN not in names and all(name in names for name in ("dataset", "split", "placement", "verdict"))
+    return EXCHANGE_TEXT not in names and all(name in names for name in ("dataset", "split", "placement", "verdict"))
 
 
 def sheets_own_columns(records: Sequence[Record], data_columns: Collection[str]) -> set[str]:

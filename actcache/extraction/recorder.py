@@ -130,7 +130,10 @@ def _explaining_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise UserError("Out of GPU memory. Lower --batch-tokens or use --device spread, and run it again.") from error
+        raise UserError(
+            "Out of GPU memory. Run it again with --device spread. "
+            "actcache extract needs less with a lower --batch-tokens."
+        ) from error
 
 
 @dataclass(frozen=True)

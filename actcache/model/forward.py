@@ -215,7 +215,8 @@ class Forward:
         if len(rows) == 1:
             raise UserError(
                 f"Out of GPU memory on a single exchange of {tokens} tokens. "
-                "Use a larger GPU or --device spread, or extract to a new store with fewer sites or --max-tokens."
+                "Use a larger GPU or --device spread, keep fewer sites, or shorten that row. "
+                "actcache extract can cut it with --max-tokens, in a new store."
             )
         self.budget = max(1, min(self.budget, tokens) // 2)
         log.warning(f"Out of GPU memory: going on with batches of {self.budget} tokens.")

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from actcache.data.contexts import AFTER_TURNS, COLUMNS as PLACEMENT_COLUMNS, CONTEXT, IN_LONG_TURN
+from actcache.data.contexts import COLUMNS as PLACEMENT_COLUMNS, CONTEXT, COPY_ENDING
 from actcache.data.corrections import Correction
 from actcache.data.row import Message, Row
 from actcache.data.sheets import CUT_SHORT, stamp, surviving_text, unescaped
@@ -86,9 +86,9 @@ def about_data_rows(labels: GuardLabels, corrections: Sequence[Correction]) -> l
         is_known = each.id in ids or unescaped(each.id) in ids
         if not is_known and each.placement == CONTEXT and stamp(each.cells.get("label")) == stamp(0):
             continue
-        if not is_known and each.placement in (AFTER_TURNS, *IN_LONG_TURN):
+        if not is_known and COPY_ENDING.search(each.id):
             as_written = each.as_written and each.as_written._replace(conversation=None)
-            each = replace(each, id=each.id.removesuffix(f" ({each.placement})"), as_written=as_written)
+            each = replace(each, id=COPY_ENDING.sub("", each.id), as_written=as_written)
         kept.append(each)
     return kept
 

@@ -46,4 +46,7 @@ def _show(results: "Results", out: Path, guard: str) -> None:
     from probes.report import terminal
 
     click.echo(terminal(results))
-    click.echo(printable(f"\nOpen the report: {out}/report.html\nTry the guard:   probes chat {out / guard}"))
+    assert results.review is not None
+    reads_a_chat = any({"user", "assistant"} & set(probe.features.roles) for probe in results.review.guard.probes)
+    command = f"probes chat {out / guard}" if reads_a_chat else f"probes score {out / guard} FILE"
+    click.echo(printable(f"\nOpen the report: {out}/report.html\nTry the guard:   {command}"))

@@ -83,6 +83,8 @@ def guard(
     folder.check([GUARD + SUFFIX, REPORT, SCORES])
     inputs = Inputs.read(data, benign, test, data_options or DataOptions())
     marks_tool_results = inputs.marks_only_tool_results  # of the file, since a corrected label comes with no marks
+    if chosen.roles is None:
+        _warn_of_stray_rows(inputs)
     if not folder.path.exists():
         split(inputs.rows, inputs.traffic, chosen)  # a refusal should leave no folder behind
 
@@ -146,6 +148,17 @@ def guard(
         path = _write(folder, calibrated, results, basis, splits.dealing)
         extraction.cache.remove_unused()
     return BuiltGuard(calibrated, results, path, report=folder.path / REPORT)
+
+
+def _warn_of_stray_rows(inputs: Inputs) -> None:
+    """One row that lacks its marks would otherwise give another kind of guard, and rerun every row, without a word."""
+    strays = inputs.not_in_tool_results
+    if 0 < len(strays) < sum(row.label == 1 for row in inputs.rows) / 2:
+        log.warning(
+            f"Most rows to flag mark their fault in a tool's result, but not all: see '{strays[0].id}', one of "
+            f"{len(strays):,}. So the guard reads all roles. To read only tools' results, mark those rows too, or pass "
+            "--roles tool."
+        )
 
 
 def _on_tool_results(settings: GuardSettings, inputs: Inputs) -> GuardSettings:

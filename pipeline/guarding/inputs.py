@@ -59,9 +59,16 @@ class Inputs:
     @property
     def marks_only_tool_results(self) -> bool:
         """Whether each row to flag says where its fault is, and that is always in a tool's result."""
-        positives = [row for row in self.rows if row.label == 1]
-        marked = [{turn.role for turn in row.messages if turn.label == 1 or turn.spans} for row in positives]
-        return all(roles == {"tool"} for roles in marked)
+        return not self.not_in_tool_results
+
+    @property
+    def not_in_tool_results(self) -> list[Row]:
+        """The rows to flag whose fault is not marked, or is marked elsewhere than in a tool's result."""
+
+        def marked(row: Row) -> set[str]:
+            return {turn.role for turn in row.messages if turn.label == 1 or turn.spans}
+
+        return [row for row in self.rows if row.label == 1 and marked(row) != {"tool"}]
 
     def check_columns(self, settings: GuardSettings) -> None:
         """So that a misspelt name is refused before the model runs."""

@@ -70,7 +70,9 @@ class Splits:
     dealing: Dealing  # for the next round
 
 
-def split(rows: Sequence[Row], traffic: Sequence[Row], settings: GuardSettings, earlier: Dealing | None = None) -> Splits:
+def split(
+    rows: Sequence[Row], traffic: Sequence[Row], settings: GuardSettings, earlier: Dealing | None = None
+) -> Splits:
     """Refuses data that cannot support the bound. The rows of an `earlier` round move only if the bound needs them."""
     earlier = earlier if earlier and earlier.seed == settings.seed else Dealing(settings.seed)
     labelled = [row for row in rows if row.label is not None]

@@ -124,7 +124,7 @@ class GuardExtraction:
         if self.settings.context_tokens:
             contexts = self._contexts("test", rows, views, contexts_for(len(rows), ROWS_PER_TEST_CONTEXT))
             views += self._as_served(contexts.place(rows, [AFTER_TURNS], self.lead_in), name)  # as the bound counts
-            whole_chats = [] if self.splits.traffic.test else contexts.negatives()
+            whole_chats = [] if self.splits.traffic.test else list(filter(self.settings.reads, contexts.negatives()))
             views += self._extract(contexts.place(rows, IN_LONG_TURN) + whole_chats, name)
         return views + self._as_served(self._traffic("test"), f"held-out {self.inputs.traffic_name}")
 

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from actcache.data import CONTEXT
 from actcache.settings import ROLES, layers_text
 from probes.core import Probe
 from probes.core.threshold import coverage_text
 from probes.report.sections import MISSING, Section, counted, spread
 from probes.report.tables import CHOSEN
 from probes.results import Results
-from probes.results.decision import lowest_recall, place_of, title_of
+from probes.results.decision import breaks_bound, lowest_recall, place_of, title_of
 from probes.results.intervals import Rate
 from probes.results.review import WHOLE_CHATS, Change, FlagRates, GuardReview, auroc
 from probes.results.scored import ScoredGuard
@@ -57,10 +58,12 @@ def verdict_of(results: Results) -> Opening:
         remedy = "It has no threshold yet, so it promises no false-alarm rate. Set one with probes calibrate."
         return Opening("", [], [identity, remedy, *_ranking(results, review.guard)], [], [])
     findings = results.decision.findings
+    passed = "Its tests found no fault that should hold it back. " if results.decision.ship else ""
+    standings = [_standing(review, rival) + _mended_bounds(review, rival) for rival in review.earlier]
     return Opening(
         headline=results.decision.headline,
         reasons=[finding.text for finding in findings if finding.blocks],
-        summary=list(filter(None, [_outcome(review), *(_standing(review, rival) for rival in review.earlier)])),
+        summary=list(filter(None, [passed + _outcome(review), *standings])),
         cautions=[finding.text for finding in findings if not finding.blocks],
         about=list(filter(None, [_promise(review.guard), identity])),
     )
@@ -97,6 +100,16 @@ def _standing(review: GuardReview, rival: ScoredGuard) -> str:
     if not differences:
         return f"It is neither clearly better nor clearly worse than {title_of(rival)}."
     return f"Against {title_of(rival)}, it clearly {'; and '.join(differences)}."
+
+
+def _mended_bounds(review: GuardReview, rival: ScoredGuard) -> str:
+    """A few rows can show that a guard breaks the bound, and yet be too few to show that another is better."""
+    names = [
+        name
+        for name in review.names
+        if breaks_bound(review, rival, name) and not breaks_bound(review, review.guard, name)
+    ]
+    return f" Only that one is clearly above the bound on {_listed(names)}." if names else ""
 
 
 def _listed(names: Iterable[str], word: str = "and") -> str:
@@ -146,10 +159,10 @@ def _promise(guard: ScoredGuard) -> str:
     # Separate bounds add up, and so do the chances that one of them fails.
     confidence = max(0.0, 1 - sum(1 - bound["confidence"] for bound in bounds))
     negatives = min(bound["negatives"] for bound in bounds)
-    unit = "turns, each a request and its reply," if guard.is_bound_by_turn else "conversations"
+    unit = "turns, each a request and all that follows it," if guard.is_bound_by_turn else "conversations"
     sentences = [
         f"Its bound is to flag at most {100 * guard.fpr:g}% of benign {unit} with {100 * confidence:g}% confidence, "
-        f"on traffic like the {negatives:,} that set its threshold."
+        f"on traffic like the {negatives:,} rows that set its threshold."
     ]
     if len(bounds) > 1:
         sentences.append(f"That is the sum of {len(bounds)} bounds that were set apart.")
@@ -228,6 +241,8 @@ def rate_sections(results: Results) -> list[Section]:
             "count as one draw. The intervals are for new rows in those same conversations. Only whole chats show "
             "how often another conversation would raise an alarm by itself."
         )
+    if ((review.rows["placement"] == CONTEXT) & (review.rows["context"] != "")).any():
+        caption += " Those here are not real traffic: they were made by joining benign rows."
     return [
         *_rate_section("At the threshold", caption, sorted(parts, key=lambda rates: order.index(rates.dataset))),
         *_rate_section("By category", "", review.by_category),
@@ -238,7 +253,7 @@ def length_and_turn_sections(results: Results) -> list[Section]:
     review = _calibrated(results)
     if review is None:
         return []
-    turns = "Of the benign chats that come to a turn unflagged, those that are flagged in it."
+    turns = "Of the turns that benign chats come to unflagged, those that are flagged."
     return [
         *_rate_section("By length", "In tokens, with the context and the reply.", review.by_length),
         *_rate_section("By turn", turns, review.by_turn),
@@ -287,7 +302,10 @@ def change_sections(results: Results) -> list[Section]:
             if changes:
                 rows += [[dataset], *map(_change_row, sorted(changes, key=lambda change: -change.label))]
         names = [f"{each.name} {CHOSEN}" if each in review.winners else each.name for each in (rival, review.guard)]
-        caption = "Each is at its own threshold, on the rows that neither has seen. p is that of a paired sign test."
+        caption = (
+            "Each is at its own threshold, on the rows that neither has seen, whole chats included. p is that of a "
+            "paired sign test, in which related rows and a row's copies have one vote."
+        )
         if review.winners:
             caption += f" {CHOSEN} marks the guard that is clearly the better."
         header = ["", *names, "mended", "broken", "p", "change"]
@@ -306,7 +324,8 @@ def baseline_sections(results: Results) -> list[Section]:
             judged = review.judged_by(detector, own)
             rates = review.rates_of(judged)
             rows.append([INDENT + detector.name, _cell(rates.caught), _cell(rates.alarms), spread([auroc(judged)])])
-    return _section("The guard and the baselines", "", ["", "caught", "false alarms", "AUROC"], rows)
+    caption = "Whole chats are included. A few high benign rows can cost any of them recall, but hardly AUROC."
+    return _section("The guard and the baselines", caption, ["", "caught", "false alarms", "AUROC"], rows)
 
 
 def split_sections(results: Results) -> list[Section]:

@@ -260,9 +260,10 @@ def _costly_rows(review: GuardReview) -> Iterator[Finding]:
 def _costly_rows_of(review: GuardReview, number: int, probe: Probe) -> Iterator[Finding]:
     """Without its k highest benign rows, a probe's threshold would be k places lower."""
     scores = np.sort(np.asarray(probe.benign_scores))[::-1]
-    recalls = _recall_by_dataset(review.rows)
+    recalls = _flags_by_dataset(review.rows, label=1)
     for count, threshold in enumerate(scores[scores < probe.threshold][:COSTLY_ROWS].tolist(), 1):
-        others = _recall_by_dataset(review.with_threshold(number, threshold))
+        lowered = review.with_threshold(number, threshold)
+        others = _flags_by_dataset(lowered, label=1)
         gains = (others["sum"] - recalls["sum"]).loc[lambda rows: rows > COSTLY_ROWS] / recalls["size"]
         if not (gains >= COSTLY_RECALL).any():
             continue
@@ -271,18 +272,20 @@ def _costly_rows_of(review: GuardReview, number: int, probe: Probe) -> Iterator[
         above = int((scores > threshold).sum())
         named = f" ({_examples(highest[above - count : above])})" if len(highest) >= above else ""
         rows = "One benign row" if count == 1 else f"{count} benign rows"
+        now, then = (_flags_by_dataset(each, label=0)["sum"].get(dataset, 0) for each in (review.rows, lowered))
+        spared = f", and the false alarms there from {then:,} down to {now:,}" if then > now else ""
         text = (
             f"{rows}{named} raised the threshold of {probe.label} from {threshold:.2f} to {probe.threshold:.2f}. That "
             f"takes the catches on {dataset} from {others['sum'][dataset]:,} down to {recalls['sum'][dataset]:,} of "
-            f"{recalls['size'][dataset]:,}. Correct any such row that is mislabelled. Otherwise add benign rows, so "
-            "that each counts for less."
+            f"{recalls['size'][dataset]:,}{spared}. Correct any such row that is mislabelled. Otherwise add benign "
+            "rows, so that each counts for less."
         )
         yield Finding(text, False, gains[dataset])
         return
 
 
-def _recall_by_dataset(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[rows["label"] == 1].groupby("dataset")["flagged"].agg(["sum", "size"])
+def _flags_by_dataset(rows: pd.DataFrame, label: int) -> pd.DataFrame:
+    return rows[rows["label"] == label].groupby("dataset")["flagged"].agg(["sum", "size"])
 
 
 # What it lost
@@ -317,7 +320,10 @@ def _excuse(review: GuardReview, rival: ScoredGuard, change: Change) -> str:
         return "It is still within its bound." if change.after.share <= (review.rates_of(rows).allowed or 0) else ""
     if review.guard.fpr and rival.fpr and review.guard.fpr < rival.fpr:
         return f"That one was allowed more false alarms ({100 * rival.fpr:g}%)."
-    theirs = review.judged_by(rival, rows)
-    if _exceeds_bound(review.rates_of(theirs[~theirs["is_seen"]])):
-        return "That one flags too many benign rows there."
-    return ""
+    return "That one flags too many benign rows there." if breaks_bound(review, rival, change.dataset) else ""
+
+
+def breaks_bound(review: GuardReview, guard: ScoredGuard, dataset: str) -> bool:
+    """Whether that guard clearly flags more of the dataset's benign rows than the reviewed one may."""
+    rows = review.judged_by(guard, review.rows[review.rows["dataset"] == dataset])
+    return _exceeds_bound(review.rates_of(rows[~rows["is_seen"]]))

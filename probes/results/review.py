@@ -15,9 +15,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from actcache import Store
-from actcache.data import ALONE, CONTEXT, PLACEMENTS, Row
+from actcache.data import ALONE, AS_WRITTEN, CONTEXT, PLACEMENTS, AsWritten, Row
 from actcache.settings import ROLES
-from actcache.storage import UNLABELLED
+from actcache.storage import UNLABELLED, conversation_number
 from probes.results.intervals import TAIL, Rate, rate_of, sign_test
 from probes.results.metrics import ranking_metrics
 from probes.results.scored import ByClass, Scored, ScoredGuard
@@ -119,6 +119,10 @@ def outcomes(guard: ScoredGuard, dataset: Scored) -> pd.DataFrame:
         "is_seen": guard.has_seen(dataset),
     }
     return pd.DataFrame(columns)
+
+
+def _conversations(dataset: Scored) -> np.ndarray:
+    return np.concatenate([store.array("conversation") for store in dataset.stores])
 
 
 def flag_rate(rows: pd.DataFrame, label: int) -> Rate | None:
@@ -363,21 +367,26 @@ class GuardReview:
             theirs = self.judged_by(rival, tests)
             tests[f"score_{rival.name}"] = theirs["score"]
             tests[f"flagged_{rival.name}"] = theirs["flagged"]
-        frames = [tests]
+        frames = [tests.assign(conversation=self._of_rows(map(_conversations, self.datasets), tests))]
         for split, datasets in self.origin.fitted.items():
-            frames += [outcomes(self.guard, dataset).assign(split=split) for dataset in datasets]
+            frames += [
+                outcomes(self.guard, each).assign(split=split, conversation=_conversations(each)) for each in datasets
+            ]
         scored = pd.concat(frames, ignore_index=True)
         scored["verdict"] = [VERDICTS[pair] for pair in zip(scored["label"], scored["flagged"], strict=True)]
         scored["label"] = scored["label"].where(scored["label"] >= 0)
 
         unused = [
-            {"dataset": file, "split": use, "id": row.id, "label": row.label}
+            {"dataset": file, "split": use, "id": row.id, "label": row.label, "conversation": conversation_number(row)}
             for file, uses in self.origin.splits.items()
             for use, rows in uses.items()
             for row in rows
             if use.startswith("unused")
         ]
         rivals = [column for column in scored if column.startswith(("score_", "flagged_"))]
-        table = scored[[*SCORE_COLUMNS, *rivals]].astype(object)
+        table = scored[[*SCORE_COLUMNS, *rivals, "conversation"]].astype(object)
         table = pd.concat([table, pd.DataFrame(unused, dtype=object)], ignore_index=True)
+        # By which `relabel` finds a line's row, and sees whether its label was edited.
+        lines = zip(table.pop("conversation"), table["label"], strict=True)
+        table[AS_WRITTEN] = [AsWritten.dump(key, {"label": None if pd.isna(label) else label}) for key, label in lines]
         return table.astype({"label": "Int8"})

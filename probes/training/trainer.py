@@ -43,7 +43,8 @@ def train(job: Job, replica: Replica = ALONE) -> list[Trained]:
             return trainer.run()
     except torch.OutOfMemoryError as error:
         raise UserError(
-            "Out of GPU memory. Run the command again with a small --memory, such as 1GB; it resumes."
+            "Out of GPU memory. Free some and run the command again; it resumes. "
+            "probes fit needs less with a small --memory, such as 1GB."
         ) from error
 
 

@@ -236,6 +236,29 @@ def test_a_second_round_costs_only_its_new_rows_and_keeps_splits_and_corrections
     assert len(list(out.glob("runs/*"))) == 2 and (out / "runs/mine/run.json").exists()
 
 
+def test_copies_of_the_scores_correct_files_without_ids_and_undo_nothing(model, tmp_path, one_candidate):
+    def without_ids(rows):
+        return [{"messages": row["messages"], "label": row["label"]} for row in rows]
+
+    def labels_after(*edits):
+        for dataset, id in edits:
+            edited = scores.copy()
+            edited.loc[scores["dataset"].str.contains(dataset) & (scores["id"] == id), "label"] = "0"
+            edited.to_csv(tmp_path / "edited.csv", index=False)
+            actcache.relabel(out, tmp_path / "edited.csv")
+        corrected = actcache.with_corrections(out, *map(actcache.read_rows, (rows, others)))
+        return [[row.label for row in file[:4]] for file in corrected]
+
+    out = tmp_path / "out"
+    rows, others = without_ids(prompts(80, 0)), without_ids(prompts(10, 2))
+    pipeline.guard(rows, model, out, test=write(tmp_path / "other.jsonl", others), **QUICK)
+    scores = pd.read_csv(out / "scores.csv", dtype=str)
+    assert labels_after() == [[0, 1, 0, 1], [0, 1, 0, 1]]
+    assert labels_after(("other", "1"), ("data", "3")) == [[0, 1, 0, 0], [0, 0, 0, 1]]
+    actcache.relabel(out, [{"id": "21 (after turns)", "label": 0}])
+    assert actcache.with_corrections(out, actcache.read_rows(rows))[0][21].label == 0
+
+
 def test_changed_weights_under_one_name_give_a_new_guard(tmp_path, one_candidate):
     model = tiny.save_model(tmp_path / "model")
     options = QUICK | {"context_tokens": 0, "prompts_only": True}
@@ -282,6 +305,8 @@ def test_data_that_marks_only_tool_results_gives_a_guard_of_those_until_a_user_i
     options = QUICK | {"benign": write(tmp_path / "chats.jsonl", chats)}
     built = pipeline.guard(rows, model, tmp_path / "out", categories="kind", **options)
     assert (built.probe.features.roles, built.probe.aggregator.name) == (("tool",), "token")
+    scores = pd.read_csv(built.report.with_name("scores.csv")).query("split == 'test' and placement == 'context'")
+    assert len(scores) and (scores["score"] > -float("inf")).all()
     page = built.report.read_text()
     assert "Only turns with the role tool are guarded" in page and "no turn that the guard reads" in page
 
@@ -295,6 +320,13 @@ def test_data_that_marks_only_tool_results_gives_a_guard_of_those_until_a_user_i
 )
 def test_a_fault_that_may_lie_outside_a_tools_result_is_noticed(rows):
     assert not Inputs.read(rows, (), (), actcache.DataOptions()).marks_only_tool_results
+
+
+def test_a_few_rows_without_marks_draw_a_warning(tmp_path, caplog):
+    rows = [*tool_rows(120)[2:], *tool_rows(2, marked=())]
+    with pytest.raises(UserError, match="no-such-model"):
+        pipeline.guard(rows, "./no-such-model", tmp_path / "out", fpr=0.3)
+    assert "see 'r0-1', one of 1. So the guard reads all roles" in caplog.text
 
 
 def test_with_too_few_benign_tool_results_all_roles_are_read():

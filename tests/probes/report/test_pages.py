@@ -42,7 +42,8 @@ def test_the_verdict_gives_the_promise_and_the_counts_with_exact_intervals(probe
     assert probe.model.name in text and "The guard, 'guard', is" in text
     assert "at most 5% of benign conversations with 95% confidence" in text and "replies of up to 128 tokens" in text
     low, high = stats.beta.ppf(0.025, 104, 17), stats.beta.ppf(0.975, 105, 16)
-    assert text.startswith(f"Ship. On test it catches 104 of 120 (86.7%; 95% interval {low:.1%} to {high:.1%}).")
+    opening = "Ship. Its tests found no fault that should hold it back."
+    assert text.startswith(f"{opening} On test it catches 104 of 120 (86.7%; 95% interval {low:.1%} to {high:.1%}).")
     assert "it flags 1 of 180" in text and f"to {stats.beta.ppf(0.975, 2, 179):.1%})" in text
 
 

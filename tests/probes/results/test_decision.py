@@ -257,7 +257,14 @@ def test_a_row_that_costs_much_recall_is_named(probe, stores, highest, is_named)
         {"id": f"b{number}", "store": "calibration", "score": score} for number, score in enumerate(benign.tolist())
     ]
     guard = member(replace(probe, benign_scores=benign), "guard", draws[0]["score"], highest=draws)
-    scores = np.repeat([3.0, 1.0, -3.0], [12, 17, 31])
+    scores = np.repeat([3.0, 1.0, -3.0, 1.0, -3.0], [12, 17, 1, 4, 26])
     text = " ".join(verdict(Results(detectors=[guard], datasets=[dataset(stores, 30, scores)])))
     assert ("One benign row ('b0') raised the threshold of guard from -0.13 to 2.39" in text) == is_named
-    assert ("from 29 down to 12 of 30" in text) == is_named
+    assert ("from 29 down to 12 of 30, and the false alarms there from 4 down to 0." in text) == is_named
+
+
+@pytest.mark.parametrize(("earlier_alarms", "is_said"), [(8, True), (3, False)])
+def test_a_bound_that_only_the_previous_guard_breaks_is_pointed_out(probe, stores, earlier_alarms, is_said):
+    both = dataset(stores, 30, flags(30, 0, 2, 28), flags(30, 0, earlier_alarms, 30 - earlier_alarms))
+    text = " ".join(verdict(judged(probe, both, others=[member(probe, "previous/guard", 0.0, run="previous")])))
+    assert ("Only that one is clearly above the bound on test." in text) == is_said
