@@ -11,13 +11,14 @@ from actcache import UserError
 from actcache.encodings import ENCODINGS
 from actcache.settings import pick
 from actcache.support import log, pick_device
-from benchmarks import host, overheads, peers, sharing, speed, timing
+from benchmarks import host, interfaces, overheads, peers, sharing, speed, timing
 from benchmarks.workbench import Workbench
 
 USUAL = (speed.job, speed.extraction, speed.streaming, speed.fitting, host.counts)
 OTHERS = (
     speed.guard,
     host.memory,
+    interfaces.interfaces,
     overheads.commands,
     overheads.monitor,
     overheads.workers,

@@ -12,6 +12,7 @@ from benchmarks import (
     __main__ as benchmarks,
     counters,
     epochs,
+    interfaces,
     overheads,
     robustness,
     serving,
@@ -84,6 +85,13 @@ def test_the_hooks_for_vllm_are_timed_in_a_cuda_graph(monkeypatch):
     result = CliRunner().invoke(serving.main, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     assert re.search(r"as a CUDA graph.*\n3 .*%", result.stdout, re.DOTALL)
+
+
+def test_each_command_of_the_job_is_timed(figures_of, monkeypatch):
+    monkeypatch.setattr(interfaces, "SIZES", [(20, 30)])
+    monkeypatch.setattr(interfaces, "_command", interfaces._call)  # which saves starting Python nine times
+    timed = {name.split()[2] for name in figures_of("cpu", "interfaces")}
+    assert timed == {"extract", "fit", "eval", "score", "explain", "calibrate", "relabel", "guard"}
 
 
 def test_launches_leave_out_views():
