@@ -37,7 +37,7 @@ class Message:
 
     def as_read(self) -> dict[str, Any]:
         """The fields that the model reads, as JSON values."""
-        fields = vars(self) | {"tool_calls": tuple(map(asdict, self.tool_calls))}  # ten times as fast as asdict
+        fields = vars(self) | {"tool_calls": tuple(map(asdict, self.tool_calls))}  # asdict(self) is slow
         del fields["label"], fields["spans"]
         return fields
 
