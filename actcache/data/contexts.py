@@ -38,7 +38,8 @@ ROWS_PER_CALIBRATION_CONTEXT = 4  # rows that share one are not independent, and
 # Text that follows a row's own, or a system prompt of its own, is run again for every row. So there is less of it.
 UNSHARED_SHARE = 1 / 8
 ROWS_WORTH_SHARING = 8
-COPY_ENDING = re.compile(rf" \(({'|'.join((AFTER_TURNS, *IN_LONG_TURN))})\)\Z")  # of a placed row's id
+# What a placed copy adds to its row's id, such as " (after turns)".
+COPY_ENDING = re.compile("|".join(rf" \({placement}\)\Z" for placement in (AFTER_TURNS, *IN_LONG_TURN)))
 
 TOKENS_AROUND_MESSAGE = 16  # generous guesses at what a chat template adds
 TOKENS_AROUND_ROW = 64

@@ -141,11 +141,14 @@ def _attempts(earlier: Dealing) -> Iterator[tuple[Dealing, int]]:
 
     Where they allow none, the highest of them is the threshold, however odd that row is.
     """
-    dealings = [replace(earlier, calibration_share=share) for share in CALIBRATION_SHARES]
-    dealings = [dealing for dealing in dealings if dealing.calibration_share >= earlier.calibration_share]
-    yield from ((dealing, 1) for dealing in dealings if dealing.calibration_share <= LARGEST_SHARE_FOR_AN_ALARM)
-    yield from ((dealing, 0) for dealing in dealings)
-    yield from ((dealing.keeping([]), 0) for dealing in dealings)
+    shares = [share for share in CALIBRATION_SHARES if share >= earlier.calibration_share]
+    for share in shares:
+        if share <= LARGEST_SHARE_FOR_AN_ALARM:
+            yield Dealing(earlier.seed, share, earlier.trained), 1
+    for share in shares:
+        yield Dealing(earlier.seed, share, earlier.trained), 0
+    for share in shares:  # as a last resort, rows that have trained may leave for calibration
+        yield Dealing(earlier.seed, share), 0
 
 
 def _prompt_digest(row: Row) -> str:

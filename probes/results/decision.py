@@ -272,8 +272,9 @@ def _costly_rows_of(review: GuardReview, number: int, probe: Probe) -> Iterator[
         above = int((scores > threshold).sum())
         named = f" ({_examples(highest[above - count : above])})" if len(highest) >= above else ""
         rows = "One benign row" if count == 1 else f"{count} benign rows"
-        now, then = (_flags_by_dataset(each, label=0)["sum"].get(dataset, 0) for each in (review.rows, lowered))
-        spared = f", and the false alarms there from {then:,} down to {now:,}" if then > now else ""
+        alarms = _flags_by_dataset(review.rows, label=0)["sum"].get(dataset, 0)
+        more_alarms = _flags_by_dataset(lowered, label=0)["sum"].get(dataset, 0)
+        spared = f", and the false alarms there from {more_alarms:,} down to {alarms:,}" if more_alarms > alarms else ""
         text = (
             f"{rows}{named} raised the threshold of {probe.label} from {threshold:.2f} to {probe.threshold:.2f}. That "
             f"takes the catches on {dataset} from {others['sum'][dataset]:,} down to {recalls['sum'][dataset]:,} of "

@@ -18,6 +18,7 @@ from actcache import Store
 from actcache.data import ALONE, AS_WRITTEN, CONTEXT, PLACEMENTS, AsWritten, Row
 from actcache.settings import ROLES
 from actcache.storage import UNLABELLED, conversation_number
+from probes.labels import joined
 from probes.results.intervals import TAIL, Rate, rate_of, sign_test
 from probes.results.metrics import ranking_metrics
 from probes.results.scored import ByClass, Scored, ScoredGuard
@@ -108,6 +109,7 @@ def outcomes(guard: ScoredGuard, dataset: Scored) -> pd.DataFrame:
         "store": np.repeat(np.arange(len(sizes)), sizes),
         "row": np.concatenate([np.arange(size) for size in sizes]),
         "id": dataset.ids,
+        "conversation": joined(dataset.stores, "conversation"),
         "label": guard.labels(dataset),
         "placement": [each if each in (*PLACEMENTS, CONTEXT) else ALONE for each in dataset.texts("placement")],
         "source": dataset.texts("placed_row"),
@@ -121,8 +123,9 @@ def outcomes(guard: ScoredGuard, dataset: Scored) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def _conversations(dataset: Scored) -> np.ndarray:
-    return np.concatenate([store.array("conversation") for store in dataset.stores])
+def _as_written(conversation: int, label: float | None) -> str:
+    """The cell by which `relabel` finds a line's row, and sees whether its label was edited."""
+    return AsWritten.dump(conversation, {"label": None if pd.isna(label) else label})
 
 
 def flag_rate(rows: pd.DataFrame, label: int) -> Rate | None:
@@ -367,11 +370,9 @@ class GuardReview:
             theirs = self.judged_by(rival, tests)
             tests[f"score_{rival.name}"] = theirs["score"]
             tests[f"flagged_{rival.name}"] = theirs["flagged"]
-        frames = [tests.assign(conversation=self._of_rows(map(_conversations, self.datasets), tests))]
+        frames = [tests]
         for split, datasets in self.origin.fitted.items():
-            frames += [
-                outcomes(self.guard, each).assign(split=split, conversation=_conversations(each)) for each in datasets
-            ]
+            frames += [outcomes(self.guard, dataset).assign(split=split) for dataset in datasets]
         scored = pd.concat(frames, ignore_index=True)
         scored["verdict"] = [VERDICTS[pair] for pair in zip(scored["label"], scored["flagged"], strict=True)]
         scored["label"] = scored["label"].where(scored["label"] >= 0)
@@ -386,7 +387,5 @@ class GuardReview:
         rivals = [column for column in scored if column.startswith(("score_", "flagged_"))]
         table = scored[[*SCORE_COLUMNS, *rivals, "conversation"]].astype(object)
         table = pd.concat([table, pd.DataFrame(unused, dtype=object)], ignore_index=True)
-        # By which `relabel` finds a line's row, and sees whether its label was edited.
-        lines = zip(table.pop("conversation"), table["label"], strict=True)
-        table[AS_WRITTEN] = [AsWritten.dump(key, {"label": None if pd.isna(label) else label}) for key, label in lines]
-        return table.astype({"label": "Int8"})
+        table[AS_WRITTEN] = list(map(_as_written, table["conversation"], table["label"]))
+        return table.drop(columns="conversation").astype({"label": "Int8"})
